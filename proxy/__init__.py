@@ -1,0 +1,1 @@
+"""Tidegate: an outbound LLM rate-limit proxy for scheduled agents."""

@@ -1,0 +1,41 @@
+"""What one reply of a provider means."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.core.limits import Meter
+
+Kind = Literal[
+    "ok", "throttled", "exhausted", "overloaded", "too_large", "unauthorized", "model_missing", "bad_request"
+]
+Scope = Literal["call", "model", "key"]
+
+
+class Verdict(Struct, frozen=True):
+    kind: Kind
+    wait: float | None = None  # seconds from now, if the reply names a usable wait
+    scope: Scope = "call"
+    reason: str = ""  # the provider's own words, on one bounded line
+    rule: str = ""
+
+
+OK = Verdict("ok")
+
+
+class Reading(Struct):
+    """What a reply's headers say of one limit."""
+
+    meter: Meter
+    seconds: float  # the period that the header names or the preset knows, else a minute
+    limit: float | None
+    remaining: float
+    reset: float | None  # seconds until it is full again
+
+
+class PlanReading(Struct):
+    """How much of a subscription's window is spent."""
+
+    seconds: float
+    used: float  # 1.0 is all of it
+    reset: float | None

@@ -1,0 +1,1 @@
+"""The APIs that the proxy understands, and translation between them. No I/O."""

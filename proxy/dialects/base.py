@@ -1,0 +1,78 @@
+"""What the gateway knows of any dialect. The one loop is written against these types alone."""
+
+from typing import Literal, Protocol
+
+from msgspec import Raw, Struct
+
+from proxy.core.usage import Usage
+
+# `other` is any path that is relayed without being understood.
+Api = Literal["chat", "responses", "messages", "count_tokens", "embeddings", "other"]
+
+
+class Malformed(Exception):
+    """The caller's body cannot be read. The message names the cause."""
+
+
+class Uncarriable(Exception):
+    """This target cannot carry something that the call depends on. The message says what."""
+
+
+class Request(Struct, kw_only=True):
+    """A caller's call, read only as far as routing and admission need."""
+
+    api: Api
+    method: str
+    path: str  # after `/v1/`, with no query
+    content_type: str
+    body: bytes
+    fields: dict[str, Raw]  # the top level of a JSON body; else empty
+    model: str | None  # None only for `other`
+    stream: bool = False
+    input_tokens: int = 0  # an estimate
+    output_cap: int | None = None  # of each choice, as the caller named it
+    choices: int = 1
+    generates: bool = True  # whether it has output tokens
+    creates: bool = False  # whether sending it twice could make two of something
+    state_ids: tuple[str, ...] = ()  # provider-side objects that it names
+    reasoning_ids: tuple[str, ...] = ()  # fingerprints of signed or encrypted reasoning in its history
+
+
+class Answer(Struct):
+    """A whole 2xx reply."""
+
+    body: bytes  # for the caller
+    usage: Usage | None = None
+    error: bytes | None = None  # set if it is no answer: the provider's error alone, never model output
+    issued: tuple[str, ...] = ()  # state ids and reasoning fingerprints that a later call may name
+
+
+class Stream(Protocol):
+    """Follows a provider's event stream, and gives what the caller should get."""
+
+    outputs: int  # grows whenever real output arrives; pings and opening events leave it alone
+    finished: bool  # a real finish has been seen
+    error: bytes | None  # the data of the provider's error event, which `feed` never passes on
+    usage: Usage | None  # only once it is final
+    issued: list[str]
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Take bytes split anywhere, and return whole events."""
+
+    def close(self) -> bytes:
+        """The provider's body has ended. Return what is left, and invent no finish."""
+
+    def output_estimate(self) -> int:
+        """Tokens produced so far, for a stream that reports no usage."""
+
+
+class Exchange(Protocol):
+    """One call as one target must get it, and the way back."""
+
+    path: str  # under the provider's base URL, with no leading slash
+    body: bytes
+    translated: bool
+
+    def answer(self, body: bytes) -> Answer: ...
+
+    def stream(self) -> Stream: ...

@@ -1,0 +1,1 @@
+"""Scheduled jobs: their slots and their runs."""

@@ -1,0 +1,1 @@
+"""What providers mean by their replies: presets, verdict rules, resets and rate-limit headers."""

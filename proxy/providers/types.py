@@ -1,0 +1,40 @@
+"""The shapes of preset and rule data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.core.usage import Charging
+from proxy.core.verdict import Kind, Scope
+from proxy.core.wire import Wire
+
+Probe = Literal["models", "completion", "off"]
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    """Gives its verdict to a failed reply that meets every condition that is set."""
+
+    kind: Kind
+    name: str = ""
+    status: tuple[int, ...] = ()
+    code: tuple[str, ...] = ()  # any of the error's codes or types, in any letter case
+    match: str | None = None  # a regular expression, searched in the error's text in any letter case
+    wait: float | None = None  # used when the reply names none
+    scope: Scope | None = None
+
+
+class Preset(Struct, frozen=True, kw_only=True):
+    """What is known of a provider. The defaults suit a server of which nothing is known."""
+
+    name: str = ""
+    base_url: str | None = None  # None where each account has its own
+    key_variables: tuple[str, ...] = ()  # the first that is set is used
+    key_header: str = "authorization"  # `authorization` gets "Bearer "; any other gets the bare key
+    local: bool = False  # needs no key, costs nothing, and starts at `concurrency: 2`
+    wire: Wire = Wire()
+    charging: Charging = "actual"
+    cache_reads_count: bool = True
+    timezone: str = "UTC"  # of its calendar periods
+    probe: Probe = "models"
+    probe_path: str = "models"  # a free GET, under the base URL
+    price_id: str | None = None  # its name in the price library
