@@ -1,0 +1,1 @@
+"""Load tests for Tidegate, against simulated providers on loopback."""

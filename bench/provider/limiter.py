@@ -1,0 +1,172 @@
+"""The provider's side of a rate limit. No I/O: time is passed in, and never steps back."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Unit = Literal["requests", "tokens", "input", "output"]
+Window = Literal["bucket", "sliding", "fixed"]
+
+ROUNDING = 1e-6  # a call that arrives exactly when it was told to must fit
+
+
+@dataclass(frozen=True)
+class Limit:
+    unit: Unit
+    amount: float
+    period: float = 60.0
+    window: Window = "bucket"
+    origin: float = 0.0  # a moment at which a fixed window opens
+
+
+@dataclass(frozen=True)
+class Cost:
+    requests: int = 1
+    input: int = 0
+    output: int = 0
+
+    def of(self, unit: Unit) -> int:
+        return self.input + self.output if unit == "tokens" else int(getattr(self, unit))
+
+
+@dataclass(frozen=True)
+class Refusal:
+    limit: Limit | None  # None when every slot is taken
+    wait: float  # infinite for a call that can never fit
+    used: float = 0.0
+    requested: int = 0
+
+
+@dataclass(frozen=True)
+class Reading:
+    limit: Limit
+    remaining: float
+    full_in: float
+
+
+class Meter(Protocol):
+    limit: Limit
+
+    def used(self, now: float) -> float: ...
+
+    def spend(self, amount: float, now: float) -> None: ...
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        """How long until `amount` of what is used has come back."""
+
+
+class Bucket:
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self._rate = limit.amount / limit.period
+        self._level = 0.0
+        self._at = -math.inf
+
+    def used(self, now: float) -> float:
+        return max(0.0, self._level - (now - self._at) * self._rate)
+
+    def spend(self, amount: float, now: float) -> None:
+        self._level, self._at = self.used(now) + amount, now
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        return amount / self._rate
+
+
+class SlidingWindow:
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self._spent: deque[tuple[float, float]] = deque()  # (when it comes back, how much)
+        self._total = 0.0
+
+    def used(self, now: float) -> float:
+        while self._spent and self._spent[0][0] <= now + ROUNDING:
+            self._total -= self._spent.popleft()[1]
+        return self._total
+
+    def spend(self, amount: float, now: float) -> None:
+        self._spent.append((now + self.limit.period, amount))
+        self._total += amount
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        for back_at, spent in self._spent:
+            amount -= spent
+            if amount <= ROUNDING:
+                return back_at - now
+        return 0.0
+
+
+class FixedWindow:
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self._ends = -math.inf
+        self._total = 0.0
+
+    def used(self, now: float) -> float:
+        if now + ROUNDING >= self._ends:
+            origin, period = self.limit.origin, self.limit.period
+            self._ends = origin + ((now + ROUNDING - origin) // period + 1) * period
+            self._total = 0.0
+        return self._total
+
+    def spend(self, amount: float, now: float) -> None:
+        self._total = self.used(now) + amount
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        return self._ends - now if amount > 0 else 0.0
+
+
+METERS: dict[Window, type[Bucket | SlidingWindow | FixedWindow]] = {
+    "bucket": Bucket,
+    "sliding": SlidingWindow,
+    "fixed": FixedWindow,
+}
+
+
+class Limiter:
+    """One account's limits. A call takes all that it needs or nothing."""
+
+    def __init__(self, limits: Iterable[Limit] = (), concurrency: int | None = None) -> None:
+        self._meters: list[Meter] = [METERS[limit.window](limit) for limit in limits]
+        self._concurrency = concurrency
+        self.in_flight = 0
+
+    def admit(self, cost: Cost, now: float) -> Refusal | None:
+        """Charge the call and give it a slot, or name the limit that keeps it out longest."""
+        refusals = [refusal for meter in self._meters if (refusal := _refusal(meter, cost, now))]
+        if refusals:
+            return max(refusals, key=lambda refusal: refusal.wait)
+        if self._concurrency is not None and self.in_flight >= self._concurrency:
+            return Refusal(None, 0.0)
+        self.charge(cost, now)
+        self.in_flight += 1
+        return None
+
+    def charge(self, cost: Cost, now: float) -> None:
+        """Spend without asking, even into debt."""
+        for meter in self._meters:
+            if amount := cost.of(meter.limit.unit):
+                meter.spend(amount, now)
+
+    def release(self, late_output: int, now: float) -> None:
+        """Free an admitted call's slot, and charge the output that admission did not."""
+        self.in_flight -= 1
+        self.charge(Cost(requests=0, output=late_output), now)
+
+    def readings(self, now: float) -> list[Reading]:
+        levels = [(meter, meter.used(now)) for meter in self._meters]
+        return [
+            Reading(meter.limit, max(0.0, meter.limit.amount - used), meter.time_to_free(used, now))
+            for meter, used in levels
+        ]
+
+
+def _refusal(meter: Meter, cost: Cost, now: float) -> Refusal | None:
+    limit = meter.limit
+    used, requested = meter.used(now), cost.of(limit.unit)
+    excess = used + requested - limit.amount
+    if excess <= ROUNDING * max(1.0, limit.amount / limit.period):
+        return None
+    wait = math.inf if requested > limit.amount else meter.time_to_free(excess, now)
+    return Refusal(limit, wait, used, requested)

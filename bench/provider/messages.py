@@ -1,0 +1,73 @@
+"""Replies in the shape of Anthropic's Messages."""
+
+from collections.abc import Iterator
+
+from bench.provider.answer import Answer, Event, event, new_id
+from bench.provider.faults import Error
+from bench.provider.prompt import Json, Prompt
+
+PING = event({"type": "ping"}).data
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+
+def whole(prompt: Prompt, answer: Answer) -> Json:
+    content: list[Json] = [{"type": "text", "text": answer.text}] if answer.text else []
+    content += [
+        {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": call.arguments}
+        for call in answer.tool_calls
+    ]
+    return {
+        "id": new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": prompt.model,
+        "content": content,
+        "stop_reason": "tool_use" if answer.tool_calls else "max_tokens" if answer.capped else "end_turn",
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": prompt.tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
+            "output_tokens": answer.tokens,
+        },
+    }
+
+
+def stream(prompt: Prompt, answer: Answer) -> Iterator[Event]:
+    message = whole(prompt, answer)
+    opening = {"content": [], "stop_reason": None, "usage": message["usage"] | {"output_tokens": 1}}
+    yield event({"type": "message_start", "message": message | opening})
+    yield Event(PING)
+    calls = iter(answer.tool_calls)
+    for index, block in enumerate(message["content"]):
+        is_text = block["type"] == "text"
+        empty = block | ({"text": ""} if is_text else {"input": {}})
+        yield event(
+            {"type": "content_block_start", "index": index, "content_block": empty}, output=not is_text
+        )
+        kind, field = ("text_delta", "text") if is_text else ("input_json_delta", "partial_json")
+        for piece in answer.pieces if is_text else next(calls).pieces:
+            delta = {"type": kind, field: piece}
+            yield event({"type": "content_block_delta", "index": index, "delta": delta}, output=True)
+        yield event({"type": "content_block_stop", "index": index})
+    ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    yield event({"type": "message_delta", "delta": ending, "usage": {"output_tokens": answer.tokens}})
+    yield event({"type": "message_stop"})
+
+
+def error_body(error: Error) -> Json:
+    detail = {"type": ERROR_TYPES.get(error.status, "api_error"), "message": error.message}
+    return {"type": "error", "error": detail, "request_id": new_id("req_")}
+
+
+def error_event(error: Error) -> Event:
+    return event(error_body(error))

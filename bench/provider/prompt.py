@@ -1,0 +1,65 @@
+"""What the provider reads from a request, in any of its APIs."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Api = Literal["chat", "responses", "messages", "count_tokens", "embeddings", "models", "other"]
+
+# Like a real tokenizer, and unlike any rule on bytes: a short word is one token, and digits and marks are dear.
+TOKEN = re.compile(r"[A-Za-z]{1,7}|\d{1,3}|[^\sA-Za-z\d]")
+TOKENS_PER_MESSAGE = 4
+TOKENS_PER_ATTACHMENT = 800
+ATTACHMENTS = ("image", "image_url", "input_image", "document", "file", "input_file", "input_audio")
+LABELS = ("role", "type", "id", "tool_call_id", "tool_use_id", "call_id")
+PROMPT_FIELDS = ("system", "instructions", "messages", "input", "tools")
+OUTPUT_CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    body: Json
+    model: str
+    stream: bool
+    tokens: int
+    max_tokens: int | None
+
+
+def read_prompt(body: Json) -> Prompt:
+    return Prompt(
+        body=body,
+        model=str(body.get("model", "")),
+        stream=body.get("stream") is True,
+        tokens=sum(count_tokens(body.get(field)) for field in PROMPT_FIELDS),
+        max_tokens=next((body[cap] for cap in OUTPUT_CAPS if isinstance(body.get(cap), int)), None),
+    )
+
+
+def count_tokens(value: object) -> int:
+    if isinstance(value, str):
+        return TOKEN.subn("", value)[1]
+    if isinstance(value, list):
+        return sum(map(count_tokens, value))
+    if isinstance(value, dict):
+        if value.get("type") in ATTACHMENTS:
+            return TOKENS_PER_ATTACHMENT
+        content = sum(count_tokens(item) for name, item in value.items() if name not in LABELS)
+        return content + (TOKENS_PER_MESSAGE if "role" in value else 0)
+    return 0 if value is None else 1
+
+
+def tool_turns_taken(body: Json) -> int:
+    """How many times the conversation has come back with tool results."""
+    history = body.get("messages") or body.get("input")
+    results = [_is_tool_result(item) for item in history] if isinstance(history, list) else []
+    return sum(now and not before for before, now in zip([False, *results], results, strict=False))
+
+
+def _is_tool_result(item: object) -> bool:
+    if not isinstance(item, dict):
+        return False
+    if item.get("role") == "tool" or item.get("type") in ("function_call_output", "tool_result"):
+        return True
+    content = item.get("content")
+    return isinstance(content, list) and any(map(_is_tool_result, content))
