@@ -50,7 +50,7 @@ def stream(prompt: Prompt, answer: Answer) -> Iterator[Event]:
     calls = iter(answer.tool_calls)
     for index, block in enumerate(message["content"]):
         is_text = block["type"] == "text"
-        empty = block | ({"text": ""} if is_text else {"input": {}})
+        empty = {**block, "text": ""} if is_text else {**block, "input": {}}
         yield event(
             {"type": "content_block_start", "index": index, "content_block": empty}, output=not is_text
         )

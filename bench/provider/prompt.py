@@ -7,7 +7,7 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Api = Literal["chat", "responses", "messages", "count_tokens", "embeddings", "models", "other"]
 
-# Like a real tokenizer, and unlike any rule on bytes: a short word is one token, and digits and marks are dear.
+# As with a real tokenizer, a short word is one token, and digits and marks are dear.
 TOKEN = re.compile(r"[A-Za-z]{1,7}|\d{1,3}|[^\sA-Za-z\d]")
 TOKENS_PER_MESSAGE = 4
 TOKENS_PER_ATTACHMENT = 800

@@ -54,13 +54,19 @@ def error_event(error: Error) -> Event:
 
 
 def _steps(response: Json, answer: Answer) -> Iterator[tuple[str, Json]]:
-    opening = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    opening: Json = response | {
+        "status": "in_progress",
+        "output": [],
+        "usage": None,
+        "incomplete_details": None,
+    }
     yield "created", {"response": opening}
     yield "in_progress", {"response": opening}
     calls = iter(answer.tool_calls)
     for index, item in enumerate(response["output"]):
         is_text = item["type"] == "message"
-        empty = item | {"status": "in_progress"} | ({"content": []} if is_text else {"arguments": ""})
+        blank: Json = {"content": []} if is_text else {"arguments": ""}
+        empty = item | blank | {"status": "in_progress"}
         yield "output_item.added", {"output_index": index, "item": empty}
         place = {"item_id": item["id"], "output_index": index}
         if is_text:

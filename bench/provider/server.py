@@ -136,9 +136,7 @@ class SimProvider(LoopbackServer):
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
         try:
-            response = await self._serve(request, call)
-            call.status = call.status or (0 if isinstance(call.fault, Break) else response.status)
-            return response
+            return await self._serve(request, call)
         except ConnectionError:
             call.cancelled = True
             return web.Response()
@@ -153,20 +151,19 @@ class SimProvider(LoopbackServer):
         behaviour, prompt = self.behaviour, read_prompt(call.body)
         call.fault = self._ordered_reply(call)
         if isinstance(call.fault, Raw | Error | Wall):
-            return _refuse(call, call.fault)
+            return _respond(call, call.fault)
         if complaint := _complaint(call, prompt, behaviour):
-            return _refuse(call, complaint)
-        if call.api == "models":
-            return web.json_response(_listing(behaviour))
-        if call.api == "count_tokens":
-            return web.json_response({"input_tokens": prompt.tokens})
+            return _respond(call, complaint)
+        if call.api in ("models", "count_tokens"):
+            body = _listing(behaviour) if call.api == "models" else {"input_tokens": prompt.tokens}
+            return _respond(call, Raw(200, body))
 
         limiter, now = self.limiter(call.key, prompt.model), time.monotonic()
         refusal = limiter.admit(behaviour.admission_cost(prompt), now)
         headers = signals.limit_headers(behaviour.headers, limiter.readings(now))
         headers["request-id" if call.api == "messages" else "x-request-id"] = new_id("req_")
         if refusal:
-            return _refuse(call, signals.refusal_error(refusal, prompt.model, behaviour), headers)
+            return _respond(call, signals.refusal_error(refusal, prompt.model, behaviour), headers)
         answer = Answer()
         try:
             if call.api in SHAPES:
@@ -191,8 +188,7 @@ class SimProvider(LoopbackServer):
         fault = call.fault if isinstance(call.fault, Break) else None
         streamed = prompt.stream and call.api in SHAPES
         if fault and fault.how == "error" and (fault.at == "headers" or not streamed):
-            call.status = _worded(call, fault.error).status
-            return _refuse(call, fault.error, headers)
+            return _respond(call, fault.error, headers)
         if fault and fault.at == "headers":
             response = web.StreamResponse()
         elif streamed:
@@ -261,13 +257,14 @@ def _worded(call: Call, error: Error) -> Error:
     return error.anthropic if error.anthropic and _is_anthropic(call) else error
 
 
-def _refuse(call: Call, reply: Raw | Error | Wall, headers: Mapping[str, str] | None = None) -> web.Response:
+def _respond(call: Call, reply: Raw | Error | Wall, headers: Mapping[str, str] | None = None) -> web.Response:
     if isinstance(reply, Wall):
         reply = signals.wall_reply(reply, anthropic=_is_anthropic(call))
     if isinstance(reply, Error):
         error = _worded(call, reply)
         error_body = messages.error_body if _is_anthropic(call) else chat.error_body
         reply = Raw(error.status, error_body(error), error.headers)
+    call.status = reply.status
     return delivery.respond(reply, headers or {})
 
 

@@ -85,7 +85,7 @@ async def test_a_script_goes_before_a_standing_wall(sim, gpt):
     sim.script(Answer("scripted"))
     reply = await gpt.chat.completions.create(model="m", messages=HELLO)
     assert reply.choices[0].message.content == "scripted"
-    with pytest.raises(openai.RateLimitError, match="resets_at"):
+    with pytest.raises(openai.RateLimitError, match="usage limit"):
         await gpt.chat.completions.create(model="m", messages=HELLO)
 
 
