@@ -36,6 +36,7 @@ class Request(Struct, kw_only=True):
     creates: bool = False  # whether sending it twice could make two of something
     state_ids: tuple[str, ...] = ()  # provider-side objects that it names
     reasoning_ids: tuple[str, ...] = ()  # fingerprints of signed or encrypted reasoning in its history
+    translated_reasoning: bool = False  # its history holds reasoning that a translation wrote
 
 
 class Answer(Struct):

@@ -1,0 +1,118 @@
+"""Turns a caller's call into what one target must get, with the way back."""
+
+from msgspec import Struct
+
+from proxy.core.wire import Wire
+from proxy.dialects import reasoning
+from proxy.dialects.answers import read_other, read_reply
+from proxy.dialects.base import Answer, Api, Exchange, Request, Stream, Uncarriable
+from proxy.dialects.jsontext import Fields, encode, raw
+from proxy.dialects.multipart import form_fields
+from proxy.dialects.quirks import apply_quirks, ask_for_usage
+from proxy.dialects.request import CAP_FIELDS, PATHS
+from proxy.dialects.streams import ChatStream, Follower, MessagesStream, ResponsesStream
+
+_STRIPPERS = {
+    "chat": reasoning.strip_chat,
+    "responses": reasoning.strip_responses,
+    "messages": reasoning.strip_messages,
+    "count_tokens": reasoning.strip_messages,
+}
+
+
+class _Relayed(Struct):
+    request: Request
+    path: str
+    body: bytes
+    hide_usage: bool = False
+    translated: bool = False
+
+    def answer(self, body: bytes) -> Answer:
+        if self.request.api == "other":
+            return read_other(self.request, body)
+        return read_reply(self.request.api, body)[0]
+
+    def stream(self) -> Stream:
+        match self.request.api:
+            case "chat":
+                return ChatStream(choices=self.request.choices, hide_usage=self.hide_usage)
+            case "messages":
+                return MessagesStream()
+            case "responses":
+                return ResponsesStream()
+        return Follower()
+
+
+def prepare(
+    request: Request,
+    wire: Wire,
+    model: str,
+    *,
+    strip_reasoning: frozenset[str] = frozenset(),
+    output_cap: int | None = None,
+) -> Exchange:
+    """Raises Uncarriable if this target cannot take the call.
+
+    `strip_reasoning` holds the fingerprints of reasoning that this target did not issue.
+    `output_cap` is set on a call that names none.
+    """
+    if request.api == "other":
+        return _Relayed(request, request.path, _with_model(request, model))
+    if any(reasoning.MARK in name for name in request.state_ids):
+        raise Uncarriable(
+            "the call refers to a translated response, which no provider has stored: "
+            "send the whole conversation, with `store: false`"
+        )
+    api = _api_at(wire, request.api)
+    if request.output_cap is not None or not request.generates:
+        output_cap = None
+    if api != request.api:
+        raise Uncarriable(f"it does not serve /v1/{PATHS[request.api]}")
+
+    fields = request.fields.copy()
+    if model != request.model:
+        fields["model"] = raw(model)
+    if (strip_reasoning or request.translated_reasoning) and api in _STRIPPERS:
+        _STRIPPERS[api](fields, strip_reasoning)
+    hide_usage = _fit(api, fields, wire, request.stream, output_cap)
+    body = request.body if fields == request.fields else encode(fields)
+    return _Relayed(request, PATHS[api], body, hide_usage)
+
+
+def probe_body(wire: Wire, model: str) -> bytes:
+    """The smallest Chat Completions call that generates something."""
+    cap = wire.output_cap or "max_tokens"
+    return encode({"model": model, "messages": [{"role": "user", "content": "Hi"}], cap: 1})
+
+
+def _api_at(wire: Wire, api: Api) -> Api:
+    """The API by which this provider takes a call."""
+    if api == "responses" and wire.responses:
+        return api
+    if api == "embeddings" and wire.dialect != "openai":
+        raise Uncarriable("it has no embeddings API")
+    if api == "count_tokens" and wire.dialect != "anthropic":
+        raise Uncarriable("it cannot count tokens")
+    if api in CAP_FIELDS:
+        return "chat" if wire.dialect == "openai" else "messages"
+    return api
+
+
+def _fit(api: Api, fields: Fields, wire: Wire, stream: bool, output_cap: int | None) -> bool:
+    """Fit a call of the provider's own API to that provider. True if its usage chunk is to be hidden."""
+    if output_cap is not None:
+        for name in CAP_FIELDS[api]:
+            fields.pop(name, None)
+        fields[CAP_FIELDS[api][-1]] = raw(output_cap)
+    apply_quirks(api, fields, wire)
+    return api == "chat" and stream and ask_for_usage(fields, wire)
+
+
+def _with_model(request: Request, model: str) -> bytes:
+    if request.model is None or request.model == model:
+        return request.body
+    if request.fields:
+        return encode({**request.fields, "model": model})
+    place = form_fields(request.content_type, request.body)[b"model"]
+    view = memoryview(request.body)
+    return b"".join((view[: place.start], model.encode(), view[place.stop :]))

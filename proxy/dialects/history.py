@@ -1,0 +1,145 @@
+"""What a conversation holds besides text: media, provider-side objects and sealed reasoning."""
+
+from typing import Any
+
+from msgspec import Raw, Struct, field, json
+
+from proxy.dialects import reasoning
+from proxy.dialects.jsontext import attempt, names
+
+BYTES_PER_TOKEN = 4
+IMAGE_TOKENS = 1200
+_PAGE_TOKENS = 2000
+_PAGE_BYTES = 60_000  # of base64
+_AUDIO_BYTES_PER_TOKEN = 1500
+_SEAL_BYTES_PER_TOKEN = 8
+
+_ABSENT = Raw()
+
+
+class _Media(Struct, gc=False):
+    """The inner object of an image, a document, a file or a sound."""
+
+    type: str | None = None
+    data: Raw = _ABSENT
+    file_data: Raw = _ABSENT
+    file_id: str | None = None
+
+
+class _Call(Struct, gc=False):
+    extra_content: Any = None
+
+
+class _Node(Struct, gc=False):
+    """A message, an item or a block of any of the APIs. Text is passed over."""
+
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: "str | list[_Node] | _Node | None" = None
+    output: "str | list[_Node] | _Node | None" = None
+    tool_calls: list[_Call] | None = None
+    reasoning_details: Any = None
+    signature: str | None = None
+    encrypted_content: str | None = None
+    data: Any = None
+    source: _Media | str | None = None
+    file: _Media | None = None
+    input_audio: _Media | None = None
+    image_url: Raw = _ABSENT
+    file_data: Raw = _ABSENT
+    result: Raw = _ABSENT
+    file_id: str | None = None
+
+
+_NODES = json.Decoder(list[_Node])
+_PLAIN = frozenset({"text", "input_text", "output_text", "tool_use", "function_call"})
+_IMAGES = frozenset({"image", "image_url", "input_image", "computer_screenshot", "image_generation_call"})
+_DOCUMENTS = frozenset({"document", "file", "input_file", "container_upload"})
+
+
+class History(Struct):
+    opaque_bytes: int = 0  # that are not text
+    opaque_tokens: int = 0  # what those count for
+    state_ids: list[str] = field(default_factory=list)
+    reasoning_ids: list[str] = field(default_factory=list)
+    translated_reasoning: bool = False
+
+    def _walk(self, nodes: list[_Node]) -> None:
+        for node in nodes:
+            kind = node.type
+            if kind in _PLAIN:
+                continue
+            inner = node.content or node.output
+            if inner:
+                if not isinstance(inner, str):
+                    self._walk(inner if isinstance(inner, list) else [inner])
+            elif kind == "item_reference" or not (kind or node.role):
+                self._reference(node.id or "")
+            if kind is None:
+                self._chat_seals(node)
+            elif kind == "thinking" or kind == "redacted_thinking":
+                self._seals(names(node.signature, node.data))
+            elif kind == "reasoning":
+                self._seals(names(node.encrypted_content or node.id))
+            elif kind == "compaction" and node.encrypted_content:
+                # It stands for the conversation so far, so it cannot be stripped.
+                self.state_ids.append(reasoning.fingerprint(node.encrypted_content))
+            elif kind in _IMAGES or kind in _DOCUMENTS or kind == "input_audio":
+                self._media(node)
+
+    def _reference(self, item_id: str) -> None:
+        if reasoning.is_translated(item_id):
+            self.translated_reasoning = True
+        elif item_id:
+            self.state_ids.append(item_id)
+
+    def _chat_seals(self, node: _Node) -> None:
+        if node.reasoning_details:
+            self._seals(reasoning.detail_seals(node.reasoning_details))
+        for call in node.tool_calls or ():
+            if call.extra_content:
+                self._seals(reasoning.call_seal(call.extra_content))
+
+    def _seals(self, seals: list[str]) -> None:
+        for seal in seals:
+            self.opaque_bytes += len(seal)
+            self.opaque_tokens += len(seal) // _SEAL_BYTES_PER_TOKEN
+            if reasoning.is_translated(seal):
+                self.translated_reasoning = True
+                seal = "" if seal.startswith(reasoning.REASONING_ID) else reasoning.unwrap(seal)
+            if seal:
+                self.reasoning_ids.append(reasoning.fingerprint(seal))
+
+    def _media(self, node: _Node) -> None:
+        inner = node.source or node.file or node.input_audio
+        if not isinstance(inner, _Media):
+            inner = _Media()
+        self.state_ids += names(node.file_id, inner.file_id)
+        if inner.type in ("text", "content"):
+            return
+        size = sum(map(len, (node.image_url, node.file_data, node.result, inner.data, inner.file_data)))
+        self.opaque_bytes += size
+        if node.type in _IMAGES:
+            self.opaque_tokens += IMAGE_TOKENS
+        elif node.type in _DOCUMENTS:
+            self.opaque_tokens += _PAGE_TOKENS * (1 + size // _PAGE_BYTES)
+        else:
+            self.opaque_tokens += size // _AUDIO_BYTES_PER_TOKEN
+
+
+def read_history(conversation: Raw | None) -> History:
+    """A conversation of an unknown shape counts as text: judging it is the provider's job."""
+    history = History()
+    history._walk(attempt(_NODES, conversation) or [])
+    return history
+
+
+def escape_surplus(body: bytes) -> int:
+    """About how many bytes `\\uXXXX` escapes take beyond the same text in UTF-8. Long bodies are sampled."""
+    windows, width = 16, 256
+    if len(body) <= windows * width:
+        return 3 * body.count(b"\\u")
+    stride = len(body) // windows
+    seen = sum([body.count(b"\\u", at, at + width) for at in range(0, stride * windows, stride)])
+    return 3 * seen * stride // width

@@ -1,0 +1,67 @@
+"""Reading and writing JSON in parts, so that what is not read is neither built nor changed."""
+
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, Raw, json
+
+from proxy.dialects.base import Malformed
+
+T = TypeVar("T")
+Fields = dict[str, Raw]
+
+UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)
+ANY: json.Decoder[Any] = json.Decoder()
+FIELDS = json.Decoder(Fields)
+OBJECTS = json.Decoder(list[Fields])
+TEXT: json.Decoder[str | None] = json.Decoder(str | None)
+
+encode = json.Encoder().encode
+
+
+def raw(value: object) -> Raw:
+    return Raw(encode(value))
+
+
+def attempt(decoder: json.Decoder[T], data: bytes | str | Raw | None) -> T | None:
+    """The value, or None if it is absent or of another shape."""
+    if data is None:
+        return None
+    try:
+        return decoder.decode(data)
+    except UNREADABLE:
+        return None
+
+
+def require(decoder: json.Decoder[T], data: bytes | Raw, what: str) -> T:
+    """The value of something that the caller sent."""
+    try:
+        return decoder.decode(data)
+    except RecursionError:
+        raise Malformed(f"{what} is nested too deeply") from None
+    except UnicodeDecodeError:
+        raise Malformed(f"{what} is not UTF-8") from None
+    except DecodeError as error:
+        raise Malformed(f"{what} cannot be read: {error}") from None
+
+
+def field(fields: Fields, name: str, decoder: json.Decoder[T]) -> T | None:
+    value = fields.get(name)
+    return None if value is None else require(decoder, value, f"`{name}`")
+
+
+def dig(value: object, *path: str) -> Any:
+    """What lies at a path through decoded objects, or None."""
+    for key in path:
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
+    return value
+
+
+def names(*values: object) -> list[str]:
+    """Those of the values that can name something."""
+    return [value for value in values if value and isinstance(value, str)]
+
+
+def present(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

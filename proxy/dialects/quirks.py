@@ -1,0 +1,113 @@
+"""Bends a call to what one provider accepts. Relayed and translated calls both pass here."""
+
+import re
+from hashlib import blake2b
+
+from msgspec import Raw
+
+from proxy.core.wire import Wire
+from proxy.dialects.base import Api, Uncarriable
+from proxy.dialects.jsontext import ANY, FIELDS, OBJECTS, TEXT, Fields, attempt, raw
+from proxy.dialects.reasoning import call_seal
+from proxy.dialects.request import CAP_FIELDS
+
+# Fields that the answer depends on, each with the values that ask for nothing.
+_ESSENTIAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("messages", "input", "system", "instructions", "tools", "functions", "stream"), ()),
+    **dict.fromkeys(("stop", "stop_sequences", "logprobs", "top_logprobs", "logit_bias", "audio"), ()),
+    **dict.fromkeys(("dimensions", "previous_response_id", "conversation", "prompt", "background"), ()),
+    **dict.fromkeys(("mcp_servers", "container", "moderation", "web_search_options"), ()),
+    "n": (1,),
+    "tool_choice": ("auto", {"type": "auto"}),
+    "function_call": ("auto",),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+# What Gemini documents for calls that it did not make.
+_NO_SIGNATURE = raw({"google": {"thought_signature": "skip_thought_signature_validator"}})
+_NINE = re.compile(r"[A-Za-z0-9]{9}")
+_TRUE = Raw(b"true")
+
+
+def depends_on(fields: Fields, name: str) -> bool:
+    """Whether leaving this field out would make it a lesser call."""
+    if name not in _ESSENTIAL or name not in fields:
+        return False
+    value = attempt(ANY, fields[name])
+    if name == "web_search_options":
+        return value is not None  # even an empty object turns the search on
+    return bool(value) and value not in _ESSENTIAL[name]
+
+
+def apply_quirks(api: Api, fields: Fields, wire: Wire) -> None:
+    if api == "chat":
+        if wire.output_cap:
+            _rename_cap(fields, wire.output_cap)
+        if not wire.stream_usage:
+            fields.pop("stream_options", None)
+        strict = wire.reasoning_content or wire.thought_signatures or wire.tool_call_ids != "any"
+        if strict or not wire.developer_role:
+            _adapt_messages(fields, wire)
+    for name in wire.refused_fields:
+        if depends_on(fields, name):
+            raise Uncarriable(f"it does not take `{name}`")
+        if api != "responses" or name != "store":  # there, leaving it out means yes
+            fields.pop(name, None)
+
+
+def ask_for_usage(fields: Fields, wire: Wire) -> bool:
+    """Make a Chat stream end with its usage. True if the caller had not asked, and so must not see it."""
+    if not wire.stream_usage or "stream_options" in wire.refused_fields:
+        return False
+    options = attempt(FIELDS, fields.get("stream_options")) or {}
+    if options.get("include_usage") == _TRUE:
+        return False
+    fields["stream_options"] = raw({**options, "include_usage": True})
+    return True
+
+
+def _rename_cap(fields: Fields, wanted: str) -> None:
+    caps = [fields.pop(name) for name in CAP_FIELDS["chat"] if name in fields]
+    for cap in caps:
+        if bytes(cap) != b"null":
+            fields[wanted] = cap
+            return
+
+
+def _adapt_messages(fields: Fields, wire: Wire) -> None:
+    messages = attempt(OBJECTS, fields.get("messages"))
+    if messages is None:
+        return
+    changed = False
+    for message in messages:
+        before = message.copy()
+        if not wire.developer_role and attempt(TEXT, message.get("role")) == "developer":
+            message["role"] = raw("system")
+        if wire.tool_call_ids != "any":
+            _shorten_id(message, "tool_call_id")
+        if calls := attempt(OBJECTS, message.get("tool_calls")):
+            _adapt_calls(message, calls, wire)
+        changed = changed or message != before
+    if changed:
+        fields["messages"] = raw(messages)
+
+
+def _adapt_calls(message: Fields, calls: list[Fields], wire: Wire) -> None:
+    if wire.reasoning_content and attempt(TEXT, message.get("reasoning_content")) is None:
+        message["reasoning_content"] = raw("")
+    before = [call.copy() for call in calls]
+    # Of parallel calls, only the first is signed.
+    if wire.thought_signatures and not call_seal(attempt(ANY, calls[0].get("extra_content"))):
+        calls[0]["extra_content"] = _NO_SIGNATURE
+    if wire.tool_call_ids != "any":
+        for call in calls:
+            _shorten_id(call, "id")
+    if calls != before:
+        message["tool_calls"] = raw(calls)
+
+
+def _shorten_id(holder: Fields, name: str) -> None:
+    """The same id always shortens alike, so calls and results still pair up and prompt caches still hit."""
+    given = attempt(TEXT, holder.get(name))
+    if given is not None and not _NINE.fullmatch(given):
+        holder[name] = raw(blake2b(given.encode()).hexdigest()[:9])

@@ -1,0 +1,242 @@
+"""What providers send back, whole and streamed. Loose wherever providers differ."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from proxy.core.usage import Usage
+from proxy.dialects import reasoning
+from proxy.dialects.jsontext import dig, encode, names
+
+_FAILED_FINISHES = ("error", "network_error", "insufficient_system_resource")
+
+
+def fault(message: str) -> bytes:
+    """An error for a reply that is broken and does not say why."""
+    return encode({"error": {"type": "api_error", "code": "bad_reply", "message": message}})
+
+
+def count(usage: object, *path: str) -> int:
+    value = dig(usage, *path)
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
+def read_usage(usage: object) -> Usage | None:
+    """Usage in the spelling of any of the APIs."""
+    if not isinstance(usage, dict):
+        return None
+    if "prompt_tokens" in usage:
+        prompt = count(usage, "prompt_tokens")
+        details = usage.get("prompt_tokens_details")
+        return Usage(
+            prompt,
+            # Gemini and xAI count reasoning in the total alone.
+            max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt),
+            count(details, "cached_tokens")
+            or count(usage, "prompt_cache_hit_tokens")
+            or count(usage, "cached_tokens"),
+            count(details, "cache_write_tokens"),
+        )
+    if "input_tokens" in usage or "output_tokens" in usage:
+        # Messages counts the cache beside the input, and Responses within it.
+        read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
+        details = usage.get("input_tokens_details")
+        return Usage(
+            count(usage, "input_tokens") + read + written,
+            count(usage, "output_tokens"),
+            read or count(details, "cached_tokens"),
+            written or count(details, "cache_write_tokens"),
+        )
+    return Usage(count(usage, "total_tokens")) if "total_tokens" in usage else None
+
+
+class Envelope(Struct, gc=False):
+    """What any reply or event may hold."""
+
+    id: Any = None
+    model: Any = None
+    usage: Any = None
+    error: Any = None
+    base_resp: Any = None
+
+    def failure(self) -> bytes | None:
+        """The error in it, without any output that came along."""
+        if self.error:
+            return encode({"error": self.error})
+        if self.base_resp and dig(self.base_resp, "status_code") not in (None, 0, "0"):
+            return encode({"base_resp": self.base_resp})
+        return None
+
+    def is_answer(self) -> bool:
+        return True
+
+    def issued(self) -> list[str]:
+        return []
+
+
+class ChatFunction(Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+
+
+class ChatCall(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: ChatFunction | None = None
+    extra_content: Any = None
+
+
+class ChatMessage(Struct, gc=False):
+    content: str | list[Any] | None = None
+    refusal: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    tool_calls: list[ChatCall] | None = None
+    function_call: Any = None
+    audio: Any = None
+    images: Any = None
+
+    def issued(self) -> list[str]:
+        seals = reasoning.detail_seals(self.reasoning_details)
+        for call in self.tool_calls or ():
+            seals += reasoning.call_seal(call.extra_content)
+        return [reasoning.fingerprint(seal) for seal in seals]
+
+
+class ChatChoice(Struct, gc=False):
+    index: int | None = None
+    message: ChatMessage | None = None
+    delta: ChatMessage | None = None
+    finish_reason: str | None = None
+    error: Any = None
+    usage: Any = None
+
+
+class ChatReply(Envelope, gc=False):
+    """A completion, or one chunk of it."""
+
+    choices: list[ChatChoice] | None = None
+    x_groq: Any = None
+    object: Any = None
+
+    def failure(self) -> bytes | None:
+        if (self.error or self.base_resp) and (error := Envelope.failure(self)):
+            return error
+        if self.x_groq and (stopped := dig(self.x_groq, "error")):
+            return encode({"error": stopped})
+        for choice in self.choices or ():
+            if choice.error:
+                return encode({"error": choice.error})
+            if choice.finish_reason in _FAILED_FINISHES:
+                return fault(f"the provider ended its answer with `{choice.finish_reason}`")
+        return None
+
+    def is_answer(self) -> bool:
+        return bool(self.choices) and all(choice.message for choice in self.choices or ())
+
+    def issued(self) -> list[str]:
+        return [name for choice in self.choices or () if choice.message for name in choice.message.issued()]
+
+
+class Block(Struct, gc=False):
+    """A Messages content block, or a delta to one or to the message."""
+
+    type: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    data: Any = None
+    id: str | None = None
+    name: str | None = None
+    input: Raw = Raw(b"{}")
+    partial_json: str | None = None
+    stop_reason: str | None = None
+    container: Any = None
+
+    def issued(self) -> list[str]:
+        seals = names(self.signature, self.data if self.type == "redacted_thinking" else None)
+        return [*map(reasoning.fingerprint, seals), *names(dig(self.container, "id"))]
+
+
+class MessagesReply(Envelope, gc=False):
+    content: list[Block] | None = None
+    stop_reason: str | None = None
+    container: Any = None
+
+    def is_answer(self) -> bool:
+        return self.content is not None or self.stop_reason is not None
+
+    def issued(self) -> list[str]:
+        return [name for block in self.content or () for name in block.issued()] + names(
+            dig(self.container, "id")
+        )
+
+
+class MessagesEvent(Envelope, gc=False):
+    type: str = ""
+    index: int = 0
+    message: MessagesReply | str | None = None
+    content_block: Block | None = None
+    delta: Block | None = None
+
+
+class Item(Struct, gc=False):
+    """A Responses output item."""
+
+    type: str = ""
+    id: str | None = None
+    encrypted_content: str | None = None
+    container_id: str | None = None
+
+    def issued(self, stored: bool) -> list[str]:
+        item_id = self.id if stored else None
+        seals = names(self.encrypted_content, item_id if self.type == "reasoning" else None)
+        return [*map(reasoning.fingerprint, seals), *names(item_id, self.container_id)]
+
+
+class ResponsesReply(Envelope, gc=False):
+    status: str | None = None
+    output: list[Item] | None = None
+    store: bool | None = None
+    conversation: Any = None
+
+    def failure(self) -> bytes | None:
+        error = Envelope.failure(self)
+        return error or (fault("the response failed") if self.status == "failed" else None)
+
+    def is_answer(self) -> bool:
+        return self.output is not None
+
+    def issued(self) -> list[str]:
+        stored = self.store is not False
+        own = names(self.id if stored else None, dig(self.conversation, "id"))
+        return own + [name for item in self.output or () for name in item.issued(stored)]
+
+
+class ResponsesEvent(Envelope, gc=False):
+    type: str = ""
+    response: ResponsesReply | None = None
+    item: Item | None = None
+    delta: Any = None
+
+
+class TokenCount(Envelope, gc=False):
+    input_tokens: int | None = None
+
+    def is_answer(self) -> bool:
+        return self.input_tokens is not None
+
+
+class Embeddings(Envelope, gc=False):
+    data: Raw = Raw()
+
+    def is_answer(self) -> bool:
+        return memoryview(self.data)[:1] == b"["
+
+
+class OtherReply(Envelope, gc=False):
+    output_file_id: Any = None
+    error_file_id: Any = None
+    file: Any = None
+    output: Raw = Raw()

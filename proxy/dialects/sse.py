@@ -1,0 +1,59 @@
+"""Server-sent events: cutting a byte stream at event boundaries, and reading and writing one event."""
+
+from proxy.dialects.jsontext import encode
+
+LONGEST_EVENT = 64 * 2**20
+_BOM = b"\xef\xbb\xbf"
+
+
+class Splitter:
+    """Takes bytes split anywhere. Gives runs of whole events, with every line ending made LF."""
+
+    __slots__ = ("_after_cr", "_begun", "pending")
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+        self._after_cr = False
+        self._begun = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._after_cr and chunk:
+            self._after_cr = False
+            chunk = chunk.removeprefix(b"\n")
+        if b"\r" in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        pending = self.pending
+        if pending or not chunk.endswith(b"\n\n"):
+            searched = max(len(pending) - 1, 0)
+            pending += chunk
+            end = pending.rfind(b"\n\n", searched)
+            if end < 0:
+                return b""
+            chunk = bytes(pending[: end + 2])
+            del pending[: end + 2]
+        if self._begun:
+            return chunk
+        self._begun = True
+        return chunk.removeprefix(_BOM)
+
+
+def parse(block: bytes) -> tuple[bytes, bytes]:
+    """An event's name and data."""
+    name = b""
+    data = []
+    for line in block.split(b"\n"):
+        if line.startswith(b"data:"):
+            data.append(line[5:])
+        elif line.startswith(b"event:"):
+            name = line[6:].strip()
+    return name, b"\n".join(data).strip()
+
+
+def data_event(payload: object) -> bytes:
+    return b"data: %b\n\n" % encode(payload)
+
+
+def named_event(name: str, **payload: object) -> bytes:
+    """An event of Messages or Responses, whose data repeats its name."""
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **payload}))
