@@ -1,0 +1,140 @@
+"""Listen addresses and URLs. Errors never repeat them: a URL may hold a password."""
+
+import re
+from importlib.util import find_spec
+from ipaddress import ip_address
+from typing import NamedTuple
+from urllib.parse import SplitResult, urlsplit
+
+from proxy.config.model import Config
+
+_HOST = r"(?:\[[0-9A-Fa-f:.]+\]|[\w.-]+)"
+_SERVER = rf"{_HOST}(?::[0-9]{{1,5}})?"
+_LISTEN = re.compile(rf"(?:http://)?({_HOST})?(?::([0-9]{{1,5}}))?/?", re.ASCII)
+_REDIS = re.compile(rf"rediss?://(?:[^/?#]*@)?({_SERVER})(?:/[0-9]*)?(?:\?\S*)?")
+_SENTINEL = re.compile(
+    rf"rediss?\+sentinel://(?:[^/?#]*@)?({_SERVER}(?:,{_SERVER})*)/[^/?#@\s]+(?:/[0-9]*)?(?:\?\S*)?"
+)
+_ENDPOINTS = ("/chat/completions", "/completions", "/responses", "/messages", "/embeddings")
+_HIGHEST_PORT = 65535
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+DEFAULT_ADDRESS = Address(Config().host, Config().port)
+
+
+def parse_listen(text: str) -> Address:
+    """`host:port`, or either alone."""
+    found = _LISTEN.fullmatch(f":{text}" if text.isdigit() else text)
+    if found is None or not any(found.groups()) or int(found[2] or 0) > _HIGHEST_PORT:
+        raise ValueError('expected an address such as 127.0.0.1:8787, "[::1]:8787" or 8787')
+    host = (found[1] or DEFAULT_ADDRESS.host).strip("[]").lower()
+    if re.fullmatch(r"[0-9.]+|.*:.*", host):
+        try:
+            ip_address(host)
+        except ValueError:
+            raise ValueError("expected a valid IP address and a port, such as 127.0.0.1:8787") from None
+    return Address(host, int(found[2] or DEFAULT_ADDRESS.port))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def points_at(url: str, listen: Address) -> bool:
+    """Whether a call to `url` would plainly arrive at `listen`."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    if (parts.port or (443 if parts.scheme == "https" else 80)) != listen.port:
+        return False
+    if listen.host in ("0.0.0.0", "::") and is_loopback(host):
+        return True
+    pair = {host, listen.host}
+    return len(pair) == 1 or (len(pair & {"127.0.0.1", "::1"}) == 1 and "localhost" in pair)
+
+
+def parse_base_url(text: str) -> str:
+    parts = _split_http(text)
+    if "@" in parts.netloc or "?" in text or "#" in text:
+        raise ValueError("a base URL has no user, password, query or fragment; use `keys` or `headers`")
+    path = parts.path.rstrip("/")
+    for endpoint in _ENDPOINTS:
+        if path.endswith(endpoint):
+            raise ValueError(f"a base URL stops before the endpoint: remove `{endpoint}`")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def parse_notify_url(text: str) -> str:
+    scheme, separator, _ = text.partition("://")
+    if not separator or scheme.lower() in ("http", "https"):
+        _split_http(text)
+        return text
+    if find_spec("apprise") is None:
+        raise ValueError("a URL other than http(s) needs Apprise: install the extra, `tidegate[notify]`")
+    if not _apprise_takes(text):
+        raise ValueError("expected an http(s) URL or one that Apprise knows, and it refuses this one")
+    return text
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+def parse_state(text: str) -> str:
+    """A SQLite file's path, or a Redis URL."""
+    if not is_url(text):
+        if re.match(r"rediss?(\+sentinel)?:|[\w.-]+:[0-9]+$", text) or not text.isprintable():
+            raise ValueError("expected a file's path, or a URL such as redis://host:6379/0")
+        return text
+    if not text.startswith("redis"):
+        raise ValueError("expected a file's path, or a URL that starts with redis:// or rediss://")
+    sentinel = "+" in text.partition("://")[0]
+    found = (_SENTINEL if sentinel else _REDIS).fullmatch(text)
+    if found is None or any(int(p) > _HIGHEST_PORT for p in re.findall(r":([0-9]+)(?:,|$)", found[1])):
+        form = "host:port,host:port/SERVICE[/db]" if sentinel else "host[:port][/db]"
+        raise ValueError(
+            f"expected redis{'+sentinel' if sentinel else ''}://[:password@]{form}, "
+            "with any / ? or # in the password percent-encoded"
+        )
+    return text
+
+
+def without_credentials(url: str) -> str:
+    """A state URL that is safe to show."""
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2]}"
+
+
+def _split_http(text: str) -> SplitResult:
+    try:
+        parts = urlsplit(text)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in text or not text.isprintable():
+        raise ValueError("expected a URL that starts with http:// or https://, with a valid host and port")
+    return parts
+
+
+def _apprise_takes(url: str) -> bool:
+    import logging
+
+    from apprise import Apprise
+
+    # Apprise logs parts of a URL that it refuses, and they may be tokens.
+    logger = logging.getLogger("apprise")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return Apprise.instantiate(url) is not None
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,152 @@
+"""Finds the file, reads it, and fills in every default."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from proxy.config.addresses import DEFAULT_ADDRESS, is_url, parse_listen, parse_state
+from proxy.config.errors import ConfigError, Place, Source
+from proxy.config.limits import build_limits
+from proxy.config.model import Bounds, Client, Config, Job, Needs, RedisState, Route, Timeouts
+from proxy.config.providers import build_provider, discover_providers, key_from, make_key
+from proxy.config.reader import read_file
+from proxy.config.shape import ClientSection, File, JobSection, RetrySection, RouteSection, StateSection
+from proxy.config.units import format_duration
+from proxy.config.validate import validate
+from proxy.core.settings import HoldPolicy, RetryPolicy
+
+DEFAULT_PATH = "tidegate.yaml"
+IN_MEMORY = ":memory:"
+ADMIN_KEY_VARIABLE = "TIDEGATE_KEY"
+
+T = TypeVar("T")
+
+
+def load_config(path: str | None = None, environ: Mapping[str, str] = os.environ) -> Config:
+    """From `path`, else $TIDEGATE_CONFIG, else ./tidegate.yaml, else the environment alone."""
+    path = path or environ.get("TIDEGATE_CONFIG") or (DEFAULT_PATH if os.path.lexists(DEFAULT_PATH) else None)
+    if path is None:
+        return _without_file(environ)
+    path = os.path.expanduser(path)
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    return parse_config(text, environ, path)
+
+
+def parse_config(text: str, environ: Mapping[str, str], path: str = DEFAULT_PATH) -> Config:
+    source = Source(path)
+    config = _build(read_file(text, environ, source), environ, source)
+    validate(config, source)
+    return config
+
+
+def _without_file(environ: Mapping[str, str]) -> Config:
+    source = Source(None)
+    config = replace(_build(File(), environ, source), providers=discover_providers(environ, source))
+    if environ.get(ADMIN_KEY_VARIABLE, "").strip():
+        admin = Client(name="admin", key=key_from(ADMIN_KEY_VARIABLE, environ, (), source), admin=True)
+        config = replace(config, clients={admin.name: admin})
+    validate(config, source)
+    return config
+
+
+def _build(file: File, environ: Mapping[str, str], source: Source) -> Config:
+    host, port = file.listen or _variable("TIDEGATE_LISTEN", parse_listen, environ) or DEFAULT_ADDRESS
+    retry = _retry(RetryPolicy(), file.retry, ("retry",), source)
+    timeouts = Timeouts(**file.timeouts.given())
+    hold = HoldPolicy(**file.hold.given())
+    if hold.recheck == math.inf:
+        hold = replace(hold, recheck=None)
+    bounds = Bounds(**file.bounds.given())
+    if bounds.body > bounds.queued:
+        # Only a pair that the file gives can contradict itself; a default makes way.
+        if file.bounds.body and file.bounds.queued:
+            raise source.mistake(("bounds", "body"), "this is larger than `queued`, which holds every body")
+        size = file.bounds.body or bounds.queued
+        bounds = replace(bounds, body=size, queued=size)
+    return Config(
+        path=source.path and os.path.abspath(source.path),
+        host=host,
+        port=port,
+        state=_state(file.state, environ, source),
+        providers={name: build_provider(name, p, environ, source) for name, p in file.providers.items()},
+        routes={name: _route(name, route, retry, timeouts, source) for name, route in file.routes.items()},
+        retry=retry,
+        hold=hold,
+        timeouts=timeouts,
+        jobs={name: _job(name, job, hold, source) for name, job in file.jobs.items()},
+        clients={name: _client(name, client, source) for name, client in file.clients.items()},
+        notify=tuple(dict.fromkeys(file.notify)),
+        bounds=bounds,
+    )
+
+
+def _variable(name: str, parse: Callable[[str], T], environ: Mapping[str, str]) -> T | None:
+    text = environ.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except ValueError as error:
+        raise ConfigError(f"${name}: {error}") from None
+
+
+def _state(section: StateSection, environ: Mapping[str, str], source: Source) -> str | RedisState:
+    location = section.url or _variable("TIDEGATE_STATE", parse_state, environ)
+    if location and is_url(location):
+        return RedisState(url=location, **section.given("url"))
+    if section.prefix:
+        raise source.mistake(("state", "prefix"), "a prefix needs a Redis URL in `url` or $TIDEGATE_STATE")
+    if location is None:
+        from platformdirs import user_state_dir
+
+        return os.path.join(user_state_dir("tidegate", appauthor=False), "tidegate.db")
+    if location == IN_MEMORY:
+        return location
+    folder = os.path.dirname(source.path) if section.url and source.path else ""
+    path = os.path.abspath(os.path.join(folder, os.path.expanduser(location)))
+    if location.endswith("/") or os.path.isdir(path):
+        raise source.mistake(("state",), "this is a folder; name a file in it, such as tidegate.db")
+    return path
+
+
+def _retry(inherited: RetryPolicy, section: RetrySection, place: Place, source: Source) -> RetryPolicy:
+    retry = replace(inherited, **section.given())
+    if retry.base <= retry.cap:
+        return retry
+    if section.cap is None:
+        return replace(retry, cap=retry.base)
+    if section.base is None:
+        return replace(retry, base=retry.cap)
+    raise source.mistake((*place, "cap"), f"this is shorter than `base`, {format_duration(retry.base)}")
+
+
+def _route(name: str, section: RouteSection, retry: RetryPolicy, timeouts: Timeouts, source: Source) -> Route:
+    return Route(
+        name=name,
+        retry=_retry(retry, section.retry, ("routes", name, "retry"), source),
+        timeouts=replace(timeouts, **section.timeouts.given()),
+        **section.given("retry", "timeouts"),
+    )
+
+
+def _job(name: str, section: JobSection, hold: HoldPolicy, source: Source) -> Job:
+    job = Job(name=name, **{"max_wait": hold.evict_after, **section.given("needs", "limits")})
+    limits = build_limits(section.limits, job.timezone, ("jobs", name), source)
+    return replace(job, needs=Needs(**section.needs.given()), limits=limits)
+
+
+def _client(name: str, section: ClientSection, source: Source) -> Client:
+    return Client(
+        name=name,
+        key=make_key(section.key),
+        routes=section.routes,
+        limits=build_limits(section.limits, "UTC", ("clients", name), source),
+        admin=section.admin,
+    )

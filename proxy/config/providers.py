@@ -1,0 +1,159 @@
+"""Builds providers from their sections and presets, or from the environment alone."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from proxy.config.errors import Place, Source, suggestion
+from proxy.config.limits import build_limits
+from proxy.config.model import Key, Model, Provider
+from proxy.config.scalars import parse_secret
+from proxy.config.shape import ModelSection, ProviderSection, RuleSection
+from proxy.core.limits import Limits
+from proxy.core.usage import Price
+from proxy.core.wire import Dialect, Wire
+from proxy.providers.presets import GENERIC, PRESETS
+from proxy.providers.types import Preset, Rule
+
+CALLER_KEYS = "caller"
+NO_KEY = "none"
+LOCAL_CONCURRENCY = 2
+DEFAULT_PROVIDERS = ("openai", "anthropic")  # where a bare model name goes when there is no file
+_KEY_HEADERS: dict[Dialect, str] = {"openai": "authorization", "anthropic": "x-api-key"}
+
+
+def make_key(secret: str) -> Key:
+    return Key(sha256(secret.encode()).hexdigest()[:8], secret)
+
+
+def key_variable(preset: Preset, environ: Mapping[str, str]) -> str | None:
+    """The first of the preset's variables that is set."""
+    return next((name for name in preset.key_variables if environ.get(name, "").strip()), None)
+
+
+def key_from(variable: str, environ: Mapping[str, str], place: Place, source: Source) -> Key:
+    try:
+        return make_key(parse_secret(environ[variable].strip()))
+    except ValueError as error:
+        raise source.mistake(place, f"${variable}: {error}") from None
+
+
+def discover_providers(environ: Mapping[str, str], source: Source) -> dict[str, Provider]:
+    """The providers that exist with no file."""
+    providers = {}
+    for name, preset in PRESETS.items():
+        if preset.base_url and key_variable(preset, environ):
+            providers[name] = build_provider(name, ProviderSection(), environ, source)
+    if "anthropic" in providers:  # a subscription's calls must not turn into a metered bill
+        providers["anthropic"] = replace(providers["anthropic"], caller_keys="subscription")
+    for name in DEFAULT_PROVIDERS:
+        if name not in providers:
+            providers[name] = build_provider(name, ProviderSection(keys=(CALLER_KEYS,)), environ, source)
+    return providers
+
+
+def build_provider(
+    name: str, section: ProviderSection, environ: Mapping[str, str], source: Source
+) -> Provider:
+    place = ("providers", name)
+    preset = _adapt(PRESETS.get(section.preset or name.lower(), GENERIC), section)
+    base_url = _base_url(name, section, preset, source)
+    keys = _keys(section, preset, environ, place, source)
+    limits = build_limits(section.limits, preset.timezone, place, source)
+    concurrency = limits.concurrency
+    if preset.local and section.limits.concurrency is None:
+        concurrency = LOCAL_CONCURRENCY
+    return Provider(
+        name=name,
+        preset=preset,
+        base_url=base_url,
+        wire=preset.wire,
+        key_header=preset.key_header,
+        keys=keys,
+        caller_keys="never" if keys else "always",
+        headers=section.headers,
+        limits=Limits(tuple(limit for limit in limits.rates if limit.meter != "usd"), concurrency),
+        budget=Limits(tuple(limit for limit in limits.rates if limit.meter == "usd")),
+        headroom=section.headroom,
+        models={
+            model: _model(declared, preset.timezone, (*place, "models", model), source)
+            for model, declared in section.models.items()
+        },
+        probe=preset.probe,
+        rules=tuple(_rule(rule, (*place, "rules", i), source) for i, rule in enumerate(section.rules)),
+    )
+
+
+def _adapt(preset: Preset, section: ProviderSection) -> Preset:
+    """The preset with what the file says laid over it."""
+    if section.dialect not in (None, preset.wire.dialect):
+        # The preset's quirks are those of its other API, and so is a cloud's address.
+        dialect = section.dialect or preset.wire.dialect
+        address = preset.base_url if preset.local else None
+        preset = replace(preset, wire=Wire(dialect), key_header=_KEY_HEADERS[dialect], base_url=address)
+    if section.responses is not None:
+        preset = replace(preset, wire=replace(preset.wire, responses=section.responses))
+    given = section.given()
+    names = ("key_header", "charging", "timezone", "probe")
+    return replace(preset, **{name: given[name] for name in names if name in given})
+
+
+def _base_url(name: str, section: ProviderSection, preset: Preset, source: Source) -> str:
+    place = ("providers", name)
+    url = section.base_url or preset.base_url
+    if url is None:
+        if preset.name in PRESETS or section.preset or section.dialect:
+            raise source.mistake(place, "`base_url` is missing, and no preset has one for this provider")
+        cause = f"this is no preset's name, so it needs `base_url` or `preset`; {suggestion(name, PRESETS)}"
+        raise source.mistake(place, cause)
+    if preset.wire.dialect == "anthropic":  # its SDKs take a base URL without the version
+        return url if url.endswith("/v1") else f"{url}/v1"
+    if urlsplit(url).path:
+        return url
+    if preset.base_url is None and preset.name in PRESETS and not section.dialect:
+        raise source.mistake((*place, "base_url"), "this needs its path too, such as /openai/v1")
+    return url + (urlsplit(preset.base_url or "").path or "/v1")
+
+
+def _keys(
+    section: ProviderSection, preset: Preset, environ: Mapping[str, str], place: Place, source: Source
+) -> tuple[Key, ...]:
+    """Empty if callers bring their own."""
+    secrets = section.keys
+    if secrets is None and (variable := key_variable(preset, environ)):
+        return (key_from(variable, environ, place, source),)
+    if not secrets and preset.key_variables and not preset.local:
+        if secrets is not None:
+            raise source.mistake((*place, "keys"), "no key is left; for a server that needs none, say `none`")
+        cause = f"${preset.key_variables[0]} is not set; set it, or give `keys` (a key, `caller` or `none`)"
+        raise source.mistake(place, cause)
+    words = [secret.lower() for secret in secrets or (NO_KEY,)]
+    if words == [CALLER_KEYS]:
+        return ()
+    if not secrets or words == [NO_KEY]:
+        return (make_key(""),)
+    if CALLER_KEYS in words or NO_KEY in words:
+        raise source.mistake((*place, "keys"), "`caller` and `none` cannot be listed with other keys")
+    keys: dict[str, Key] = {}
+    for index, key in enumerate(map(make_key, secrets)):
+        if keys.setdefault(key.id, key) is not key:
+            raise source.mistake((*place, "keys", index), "this key is listed twice")
+    return tuple(keys.values())
+
+
+def _model(section: ModelSection, timezone: str, place: Place, source: Source) -> Model:
+    if "*" in str(place[-1]):
+        raise source.mistake(place, "a model is named in full; limits over all models go on the provider")
+    return Model(
+        limits=build_limits(section.limits, timezone, place, source),
+        price=Price(**section.price.given()) if section.price else None,
+        **section.given("limits", "price"),
+    )
+
+
+def _rule(section: RuleSection, place: Place, source: Source) -> Rule:
+    if not (section.status or section.code or section.match):
+        raise source.mistake(place, "a rule needs a condition: `status`, `code` or `match`")
+    return Rule(**{"name": f"{place[1]}.rules[{place[-1]}]", **section.given()})

@@ -1,0 +1,233 @@
+"""Reads YAML into the sections of `shape`.
+
+It walks YAML's nodes, not its values: they know their lines, and their text is as it was typed, so the
+declared type decides what `off`, `3.10` or `1:30` means.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from proxy.config.errors import ConfigError, Place, Source, quoted, suggestion, unknown
+from proxy.config.scalars import Scalar
+from proxy.config.shape import ANCHOR_PREFIX, File, Section, fields_of
+from proxy.config.units import is_off
+
+MOST_VALUES = 200_000  # aliases can make a short file stand for a huge one
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
+# Inside [ ] or { }, YAML takes the braces of an unquoted ${NAME} for a mapping. Private-use characters
+# stand in for them while it parses.
+_BRACED = re.compile(r"\$\{([^{}\n]*)\}")
+_MASKED = "$\ue000\\1\ue001"
+_UNMASK = str.maketrans("\ue000\ue001", "{}")
+_TAG = "tag:yaml.org,2002:"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+Pairs = dict[str, tuple[Node, Node]]
+
+
+def read_file(text: str, environ: Mapping[str, str], source: Source) -> File:
+    root = _compose(text, source)
+    if root is None or _is_null(root):
+        return File()
+    file: File = _Reader(environ, source).read(File, root, ())
+    return file
+
+
+def _compose(text: str, source: Source) -> Node | None:
+    try:
+        root: Node | None = yaml.compose(_BRACED.sub(_MASKED, text), _LOADER)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(_syntax_mistake(error, text, source)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(0, text.find(chr(error.character)))) + 1
+        raise ConfigError(f"{source.path}:{line}: not valid YAML: it has a control character") from None
+    return root
+
+
+def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, source: Source) -> str:
+    """The parser's own message is not used, since it quotes the source."""
+    lines = text.splitlines() or [""]
+    number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    cause = re.sub(r" '[^'<\s]{3,}'", "", error.problem or "")
+    if error.context and error.context_mark and error.context_mark.line != number:
+        context = error.context.partition(" '")[0]
+        cause = f"{context} from line {error.context_mark.line + 1}, {cause}"
+    if re.match(r" *\t", lines[number]):
+        cause += "; indent with spaces, not tabs"
+    elif re.search(r"(^|[\s\[{,])([*@%]|\[::)|:\w+:\s*$", lines[number]):
+        cause += "; put quotes round a value that starts with * @ % or [, or ends with a colon"
+    return f"{source.path}:{number + 1}: not valid YAML: {cause}"
+
+
+def _is_null(node: Node) -> bool:
+    return node.tag == f"{_TAG}null"
+
+
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _text(node: ScalarNode) -> str:
+    return str(node.value).translate(_UNMASK).strip()
+
+
+class _Reader:
+    def __init__(self, environ: Mapping[str, str], source: Source) -> None:
+        self.environ = environ
+        self.source = source
+        self.merged: dict[Node, Pairs | None] = {}  # None while a mapping's merges are being followed
+
+    def read(self, hint: Any, node: Node, place: Place) -> Any:
+        """The value, or None if the file leaves it empty."""
+        if len(self.source.lines) > MOST_VALUES:
+            raise self.source.mistake(place, f"the file stands for more than {MOST_VALUES:,} values")
+        if not node.tag.startswith(_TAG):
+            raise self.source.mistake(place, "YAML tags (`!name`) are not supported; a variable is ${NAME}")
+        origin = get_origin(hint)
+        if origin is None:
+            return self._section(hint, node, place)
+        if origin is tuple:
+            return self._list(get_args(hint)[0], node, place)
+        if origin is dict:
+            return self._named(hint, node, place)
+        if not isinstance(node, ScalarNode):
+            found = "list" if isinstance(node, SequenceNode) else "mapping"
+            raise self.source.mistake(place, f"expected a single value, not a {found}")
+        if _is_null(node) or not (text := self._expand(_text(node), place)):
+            return None
+        if origin is Literal:
+            return self._choice(get_args(hint), text, place)
+        return self._parse(hint, text, place, shown=_text(node))
+
+    def _section(self, section: type[Section], node: Node, place: Place) -> Section:
+        fields = fields_of(section)
+        if section.shorthand and not isinstance(node, MappingNode):
+            pairs: Pairs = {section.shorthand: (node, node)}
+        else:
+            pairs = self._pairs(node, place, f"keys such as {', '.join(list(fields)[:3])}")
+        values = {}
+        for name, (key, child) in pairs.items():
+            if section is File and name.startswith(ANCHOR_PREFIX):
+                continue
+            if name not in fields:
+                raise self._at(key, place, _unknown_key(name, section))
+            self.source.lines[*place, name] = _line(key)
+            if _is_null(child):
+                continue
+            if (value := self.read(fields[name].hint, child, (*place, name))) is not None:
+                values[name] = value
+        for name, field in fields.items():
+            if field.required and values.get(name, ()) == ():
+                raise self.source.mistake(place, f"`{name}` is missing or empty")
+        return section(**values)
+
+    def _named(self, hint: Any, node: Node, place: Place) -> dict[str, Any]:
+        name_hint, value_hint = get_args(hint)
+        values = {}
+        for written, (key, child) in self._pairs(node, place, "`name: ...` entries").items():
+            here = (*place, written)
+            self.source.lines[here] = _line(key)
+            name = self._parse(name_hint, self._expand(written, here), here, shown=None)
+            if name in values:
+                raise self.source.mistake(here, "this name is repeated")
+            if (value := self.read(value_hint, child, here)) is not None:
+                values[name] = value
+        return values
+
+    def _list(self, hint: Any, node: Node, place: Place) -> tuple[Any, ...]:
+        if isinstance(node, SequenceNode):
+            values = []
+            for index, child in enumerate(node.value):
+                self.source.lines[*place, index] = _line(child)
+                values.append(self.read(hint, child, (*place, index)))
+        else:
+            values = [self.read(hint, node, place)]
+        return tuple(value for value in values if value is not None)
+
+    def _pairs(self, node: Node, place: Place, expected: str) -> Pairs:
+        """A mapping's entries, with its merge keys (`<<`) followed."""
+        if _is_null(node):
+            return {}
+        if not isinstance(node, MappingNode):
+            found = "a list" if isinstance(node, SequenceNode) else "a single value"
+            raise self._at(node, place, f"expected {expected}, not {found}")
+        if node in self.merged:
+            if (known := self.merged[node]) is None:
+                raise self._at(node, place, "this mapping is merged into itself")
+            return known
+        self.merged[node] = None
+        own: Pairs = {}
+        inherited: Pairs = {}
+        for key, child in node.value:
+            if not isinstance(key, ScalarNode):
+                raise self._at(key, place, "expected a name before the colon; a variable is ${NAME}")
+            name = _text(key)
+            if key.tag == f"{_TAG}merge":
+                for parent in child.value if isinstance(child, SequenceNode) else [child]:
+                    for entry in self._pairs(parent, place, "a mapping to merge").items():
+                        inherited.setdefault(*entry)
+            elif name in own:
+                first = _line(own[name][0])
+                raise self._at(key, place, f"{quoted(name)} is repeated; it is also on line {first}")
+            else:
+                own[name] = (key, child)
+        pairs = self.merged[node] = inherited | own
+        return pairs
+
+    def _expand(self, text: str, place: Place) -> str:
+        def substitute(reference: re.Match[str]) -> str:
+            name, default = reference.groups()
+            if reference[0] == "$${":
+                return "${"
+            if name is None:
+                raise self.source.mistake(place, "expected ${NAME} or ${NAME:-default}; a literal ${ is $${")
+            if value := self.environ.get(name, "").strip():
+                self.source.variables[name] = value
+                return value
+            if default is None:
+                raise self.source.mistake(place, self._unset(name))
+            return default
+
+        return _REFERENCE.sub(substitute, text).strip()
+
+    def _unset(self, name: str) -> str:
+        if name in self.environ:
+            return f"the variable {quoted(name)} is empty"
+        hint = suggestion(name, self.environ, cutoff=0.85)
+        return f"the variable {quoted(name)} is not set" + (f"; {hint}" if hint.endswith("?") else "")
+
+    def _choice(self, choices: tuple[str, ...], text: str, place: Place) -> str:
+        choice = "off" if "off" in choices and is_off(text) else text.lower()
+        if choice not in choices:
+            raise self.source.mistake(place, unknown("value", text, choices))
+        return choice
+
+    def _parse(self, hint: Any, text: str, place: Place, shown: str | None) -> Any:
+        assert get_origin(hint) is Annotated
+        scalar: Scalar = get_args(hint)[1]
+        try:
+            return scalar.parse(text)
+        except ValueError as error:
+            found = "" if scalar.secret or shown is None else f"{quoted(shown)}: "
+            raise self.source.mistake(place, f"{found}{error}") from None
+
+    def _at(self, node: Node, place: Place, cause: str) -> ConfigError:
+        self.source.lines[place] = _line(node)
+        return self.source.mistake(place, cause)
+
+
+def _unknown_key(name: str, section: type[Section]) -> str:
+    fields = fields_of(section)
+    if (joined := re.match(r"(\w+)[:= ]", name)) and joined[1] in fields:
+        return f"`{joined[1]}` needs a colon and a space before its value"
+    if re.fullmatch(r"[0-9]+(/.*|\w{0,3})", name):
+        return "a comma ends a value inside { }; write numbers as in 200_000 or 1.5"
+    for parent, field in fields.items():
+        if isinstance(field.hint, type) and issubclass(field.hint, Section) and name in fields_of(field.hint):
+            return f"unknown key `{name}`; it belongs under `{parent}`"
+    return unknown("key", name, fields)

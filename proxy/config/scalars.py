@@ -1,0 +1,183 @@
+"""The kinds of single value in the file: how each is parsed, and what an editor should accept for it."""
+
+import math
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from proxy.config import addresses, units
+from proxy.config.errors import suggestion, unknown
+from proxy.config.model import Target
+from proxy.providers.presets import PRESETS
+
+NO_PRESET = "none"
+
+_CRON_MACROS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
+
+
+class Scalar:
+    """Marks a type as read from one piece of text. `schema` is its JSON Schema."""
+
+    def __init__(self, parse: Callable[[str], Any], *, secret: bool = False, **schema: Any) -> None:
+        self.parse = parse
+        self.secret = secret
+        self.schema = schema or {"type": "string"}
+
+
+def _number(parse: Callable[[str], Any], *, off: bool = False) -> Scalar:
+    """A quantity, with or without a unit. With `off`, that word means no limit."""
+    if not off:
+        return Scalar(parse, type=["number", "string"], minimum=0, pattern=r"^\s*[0-9.$]")
+
+    def parse_or_off(text: str) -> Any:
+        try:
+            return math.inf if units.is_off(text) else parse(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or `off`") from None
+
+    return Scalar(parse_or_off, type=["number", "string", "boolean"], minimum=0)
+
+
+def _positive(parse: Callable[[str], float]) -> Callable[[str], float]:
+    def parse_positive(text: str) -> float:
+        if (value := parse(text)) <= 0:
+            raise ValueError("expected a value above zero")
+        return value
+
+    return parse_positive
+
+
+def _count_per(period: str) -> Scalar:
+    """For `rpm` and its like, where the key names the period. Repeating the period does no harm."""
+
+    def parse(text: str) -> units.Rate:
+        rate = units.parse_rate(text if "/" in text else f"{units.parse_count(text)}/{period}")
+        if rate.seconds != units.parse_rate(f"1/{period}").seconds:
+            raise ValueError(f"this key counts per {period}; use `requests` or `tokens` for other periods")
+        return rate
+
+    return _number(parse)
+
+
+def _matching(pattern: str, expected: str, *, secret: bool = False) -> Scalar:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text) or not text.isprintable():
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return Scalar(parse, secret=secret, type=["string", "number", "boolean"])
+
+
+def parse_secret(text: str) -> str:
+    if re.fullmatch(r"(\$|os\.environ/|env:)[A-Z_][A-Z0-9_]*|[A-Z0-9_]+_API_KEY", text):
+        raise ValueError("this looks like a variable's name; write it as ${NAME}")
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key has no spaces, line breaks or characters outside ASCII")
+    return text
+
+
+def _target(text: str) -> Target:
+    provider, _, model = (part.strip() for part in text.partition("/"))
+    if not provider or not model or re.search(r"\s", model) or not text.isprintable():
+        raise ValueError("expected provider/model, such as openai/gpt-5-mini; several go in a list")
+    return Target(provider, model)
+
+
+def _preset(text: str) -> str:
+    if text.lower() not in (*PRESETS, NO_PRESET):
+        raise ValueError(unknown("preset", text, PRESETS))
+    return text.lower()
+
+
+def _status(text: str) -> int:
+    if not re.fullmatch(r"[1-5][0-9][0-9]", text):
+        raise ValueError("expected an HTTP status such as 429")
+    return int(text)
+
+
+def _regex(text: str) -> str:
+    try:
+        re.compile(text, re.IGNORECASE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
+def _header_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", text):
+        raise ValueError("expected a header's name, such as x-api-key")
+    if text.lower() in _FRAMING_HEADERS:
+        raise ValueError("the proxy sets this header itself")
+    return text.lower()
+
+
+def _timezone(text: str) -> str:
+    if text.upper() == "UTC":
+        return "UTC"
+    try:
+        return ZoneInfo(text).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        hint = suggestion(text, sorted(available_timezones()))
+        hint = hint if hint.endswith("?") else "expected a name such as Europe/Berlin"
+        raise ValueError(f"unknown time zone; {hint}") from None
+
+
+def _schedule(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    expression = _CRON_MACROS.get(text.lower(), " ".join(text.split()))
+    try:
+        first = next(CronSim(expression, datetime.now(UTC)), None)
+    except (CronSimError, ValueError) as error:
+        raise ValueError(f'expected a cron expression such as "0 9 * * *": {str(error).lower()}') from None
+    if first is None:
+        raise ValueError("this schedule never comes round")
+    return expression
+
+
+_RATE_SCHEMA: dict[str, Any] = {"type": "string", "pattern": r"/| per |\$\{"}
+
+Text = Annotated[str, _matching(r".+", "text on one line")]
+Name = Annotated[str, _matching(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "up to 64 letters, digits, _ . or -")]
+Switch = Annotated[bool, Scalar(units.parse_switch, type=["boolean", "string"])]
+Secret = Annotated[str, Scalar(parse_secret, secret=True, type=["string", "number"])]
+
+Duration = Annotated[float, _number(units.parse_duration)]
+Interval = Annotated[float, _number(_positive(units.parse_duration))]
+IntervalOrOff = Annotated[float, _number(_positive(units.parse_duration), off=True)]
+Count = Annotated[int, _number(units.parse_count)]
+PositiveCount = Annotated[int, _number(_positive(units.parse_count))]
+CountOrOff = Annotated[float, _number(_positive(units.parse_count), off=True)]
+Size = Annotated[int, _number(_positive(units.parse_size))]
+Money = Annotated[float, _number(units.parse_money)]
+Fraction = Annotated[float, _number(units.parse_fraction)]
+
+CountRate = Annotated[units.Rate, Scalar(units.parse_rate, **_RATE_SCHEMA)]
+MoneyRate = Annotated[units.Rate, Scalar(lambda text: units.parse_rate(text, money=True), **_RATE_SCHEMA)]
+PerMinute = Annotated[units.Rate, _count_per("minute")]
+PerDay = Annotated[units.Rate, _count_per("day")]
+
+Listen = Annotated[addresses.Address, Scalar(addresses.parse_listen, type=["string", "integer"])]
+BaseUrl = Annotated[str, Scalar(addresses.parse_base_url, secret=True)]
+NotifyUrl = Annotated[str, Scalar(addresses.parse_notify_url, secret=True)]
+StateLocation = Annotated[str, Scalar(addresses.parse_state, secret=True)]
+HeaderName = Annotated[str, Scalar(_header_name)]
+HeaderValue = Annotated[str, _matching(r".+", "text on one line", secret=True)]
+
+TargetName = Annotated[Target, Scalar(_target, type="string", pattern=r"/|\$\{")]
+PresetName = Annotated[str, Scalar(_preset, type="string")]
+Status = Annotated[int, Scalar(_status, type=["integer", "string"])]
+Regex = Annotated[str, Scalar(_regex)]
+TimeZone = Annotated[str, Scalar(_timezone)]
+Schedule = Annotated[str, Scalar(_schedule)]

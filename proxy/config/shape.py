@@ -1,0 +1,199 @@
+"""The shape of the YAML file, declared once: the reader and the JSON Schema both follow these types.
+
+A field left out is None (or empty), and `model` holds its default. A tuple takes one value or a list.
+"""
+
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, NamedTuple, Union, get_args, get_origin
+
+from msgspec import Struct, structs
+
+from proxy.config import scalars as s
+from proxy.config.model import Rerun
+from proxy.core.limits import Priority
+from proxy.core.settings import Jitter
+from proxy.core.usage import Charging
+from proxy.core.verdict import Kind, Scope
+from proxy.core.wire import Dialect
+from proxy.providers.types import Probe
+
+ANCHOR_PREFIX = "x-"  # of top-level keys that only hold YAML anchors
+
+
+class Section(Struct, frozen=True):
+    shorthand: ClassVar[str | None] = None  # the field that a value which is no mapping stands for
+
+    def given(self, *skipped: str) -> dict[str, Any]:
+        """The fields that the file sets."""
+        values = structs.asdict(self).items()
+        return {name: value for name, value in values if value is not None and name not in skipped}
+
+
+class LimitsSection(Section, frozen=True):
+    rpm: Annotated[s.PerMinute | None, "Requests a minute."] = None
+    tpm: Annotated[s.PerMinute | None, "Tokens a minute."] = None
+    itpm: Annotated[s.PerMinute | None, "Input tokens a minute."] = None
+    otpm: Annotated[s.PerMinute | None, "Output tokens a minute."] = None
+    rpd: Annotated[s.PerDay | None, "Requests a calendar day."] = None
+    tpd: Annotated[s.PerDay | None, "Tokens a calendar day."] = None
+    requests: Annotated[tuple[s.CountRate, ...], "Requests in a period, such as 500/min."] = ()
+    tokens: Annotated[tuple[s.CountRate, ...], "Tokens in a period, such as 2M/5h."] = ()
+    input: Annotated[tuple[s.CountRate, ...], "Input tokens in a period."] = ()
+    output: Annotated[tuple[s.CountRate, ...], "Output tokens in a period."] = ()
+    usd: Annotated[tuple[s.MoneyRate, ...], "US dollars in a period, such as 5/day."] = ()
+    concurrency: Annotated[s.CountOrOff | None, "Calls under way at once, or `off`."] = None
+
+
+class PriceSection(Section, frozen=True):
+    input: Annotated[s.Money, "USD a million input tokens."]
+    output: Annotated[s.Money, "USD a million output tokens."]
+    cached_input: Annotated[s.Money | None, "USD a million tokens read from the prompt cache."] = None
+    cache_write: Annotated[s.Money | None, "USD a million tokens written to the prompt cache."] = None
+
+
+class ModelSection(Section, frozen=True):
+    limits: Annotated[LimitsSection, "For each key, on this model."] = LimitsSection()
+    price: Annotated[PriceSection | None, "Overrides the price library."] = None
+    context: Annotated[s.PositiveCount | None, "A call with more tokens skips this model."] = None
+    max_output: Annotated[s.PositiveCount | None, "Reserved for a call that names no output cap."] = None
+
+
+class RuleSection(Section, frozen=True):
+    kind: Annotated[Kind, "What a failed reply means if it meets every condition."]
+    name: Annotated[s.Text | None, "Shown as the rule that gave the verdict."] = None
+    status: Annotated[tuple[s.Status, ...], "Any of these HTTP statuses."] = ()
+    code: Annotated[tuple[s.Text, ...], "Any of these error codes or types."] = ()
+    match: Annotated[s.Regex | None, "A regular expression, searched in the error's text."] = None
+    wait: Annotated[s.Duration | None, "The wait, if the reply names none."] = None
+    scope: Annotated[Scope | None, "What the verdict applies to."] = None
+
+
+class ProviderSection(Section, frozen=True):
+    preset: Annotated[s.PresetName | None, "A known provider, or `none`. Default: its own name."] = None
+    base_url: Annotated[s.BaseUrl | None, "Such as https://host/v1."] = None
+    dialect: Annotated[Dialect | None, "The API that it speaks."] = None
+    keys: Annotated[tuple[s.Secret, ...] | None, "One key for each account, `caller` or `none`."] = None
+    key_header: Annotated[s.HeaderName | None, "The header that carries the key."] = None
+    headers: Annotated[dict[s.HeaderName, s.HeaderValue], "Added to every call."] = {}
+    responses: Annotated[s.Switch | None, "Whether it serves the Responses API itself."] = None
+    charging: Annotated[Charging | None, "How it counts a call against its token limits."] = None
+    timezone: Annotated[s.TimeZone | None, "Where its days, weeks and months begin."] = None
+    limits: Annotated[LimitsSection, "For each key, over all models; `usd` over all keys."] = LimitsSection()
+    headroom: Annotated[s.Fraction, "The share of long limits that `low` priority may not use."] = 0.0
+    models: Annotated[dict[s.Text, ModelSection], "Limits and facts for single models."] = {}
+    probe: Annotated[Probe | None, "How preflight checks it."] = None
+    rules: Annotated[tuple[RuleSection, ...], "Tried before the built-in rules."] = ()
+
+
+class RetrySection(Section, frozen=True):
+    attempts: Annotated[s.PositiveCount | None, "Tries on each target."] = None
+    base: Annotated[s.Interval | None, "The first backoff."] = None
+    cap: Annotated[s.Interval | None, "The longest backoff."] = None
+    jitter: Annotated[Jitter | None, "How backoffs are spread."] = None
+    max_wait: Annotated[s.Duration | None, "The longest that a call spends queued and backing off."] = None
+
+
+class TimeoutsSection(Section, frozen=True):
+    connect: Annotated[s.IntervalOrOff | None, "To open a connection."] = None
+    first_token: Annotated[s.IntervalOrOff | None, "To a stream's first output, if another is ready."] = None
+    idle: Annotated[s.IntervalOrOff | None, "Between a stream's outputs."] = None
+    reply: Annotated[s.IntervalOrOff | None, "To an unstreamed reply, if another target is ready."] = None
+    total: Annotated[s.IntervalOrOff | None, "Over everything."] = None
+
+
+class HoldSection(Section, frozen=True):
+    shorthand = "enabled"
+
+    enabled: Annotated[s.Switch | None, "If false, calls go to a limited provider anyway."] = None
+    evict_after: Annotated[s.Duration | None, "A later reset is an eviction, not a pause."] = None
+    slack: Annotated[s.Duration | None, "Added to the provider's reset time."] = None
+    max: Annotated[s.Interval | None, "The longest hold at a stretch."] = None
+    recheck: Annotated[s.IntervalOrOff | None, "Between trial calls to an evicted target."] = None
+    settle: Annotated[s.Duration | None, "How long a target must work to close its incident."] = None
+
+
+class RouteSection(Section, frozen=True):
+    shorthand = "targets"
+
+    targets: Annotated[tuple[s.TargetName, ...], "provider/model, best first. `*` is the model as asked."]
+    fallback_after: Annotated[s.Duration | None, "The longest wait while a later target is ready."] = None
+    buffer: Annotated[s.Switch | None, "Send a stream on only once it is whole."] = None
+    retry: Annotated[RetrySection, "Overrides the file's `retry`."] = RetrySection()
+    timeouts: Annotated[TimeoutsSection, "Overrides the file's `timeouts`."] = TimeoutsSection()
+
+
+class NeedsSection(Section, frozen=True):
+    tokens: Annotated[s.Count | None, "Tokens that one run uses."] = None
+    requests: Annotated[s.Count | None, "Calls that one run makes."] = None
+
+
+class JobSection(Section, frozen=True):
+    route: Annotated[s.Text | None, "What preflight checks."] = None
+    schedule: Annotated[s.Schedule | None, "When it is expected to run, as a cron expression."] = None
+    timezone: Annotated[s.TimeZone | None, "Of its schedule and its calendar limits."] = None
+    priority: Annotated[Priority | None, "Its place in the queue."] = None
+    needs: Annotated[NeedsSection, "What preflight checks there is room for."] = NeedsSection()
+    limits: Annotated[LimitsSection, "Over all its calls."] = LimitsSection()
+    max_wait: Annotated[s.Duration | None, "The longest that one of its calls waits."] = None
+    stagger: Annotated[s.Duration | None, "`tidegate run` starts it a fixed share of this late."] = None
+    rerun: Annotated[Rerun | None, "When `tidegate run` repeats a run that was refused."] = None
+    grace: Annotated[s.Duration | None, "How long an evicted run has to end by itself."] = None
+    fallback: Annotated[s.Switch | None, "If off, its calls keep to a route's first target."] = None
+    buffer: Annotated[s.Switch | None, "Send a stream on only once it is whole."] = None
+
+
+class ClientSection(Section, frozen=True):
+    shorthand = "key"
+
+    key: Annotated[s.Secret, "What it gives as its API key."]
+    routes: Annotated[tuple[s.Text, ...] | None, "All that it can reach. Default: everything."] = None
+    limits: Annotated[LimitsSection, "Over all its calls."] = LimitsSection()
+    admin: Annotated[s.Switch, "May see status, metrics and the dashboard, and set holds."] = False
+
+
+class BoundsSection(Section, frozen=True):
+    body: Annotated[s.Size | None, "One call or buffered reply, after decoding."] = None
+    queued: Annotated[s.Size | None, "The bodies of all calls under way."] = None
+    names: Annotated[s.PositiveCount | None, "Job names, and model names, that callers invent."] = None
+    drain: Annotated[s.Duration | None, "For running calls to finish after SIGTERM."] = None
+
+
+class StateSection(Section, frozen=True):
+    shorthand = "url"
+
+    url: Annotated[s.StateLocation | None, "A SQLite file's path, or a Redis URL."] = None
+    prefix: Annotated[s.Text | None, "Starts every Redis key."] = None
+
+
+class File(Section, frozen=True):
+    listen: Annotated[s.Listen | None, "host:port. Beyond loopback it needs `clients`."] = None
+    state: Annotated[StateSection, "Where quotas and holds are kept."] = StateSection()
+    providers: Annotated[dict[s.Name, ProviderSection], "Where calls can go."] = {}
+    routes: Annotated[dict[s.Text, RouteSection], "Model names that callers ask for, or patterns."] = {}
+    retry: Annotated[RetrySection, "Backoff and deadline."] = RetrySection()
+    hold: Annotated[HoldSection, "Long waits."] = HoldSection()
+    timeouts: Annotated[TimeoutsSection, "Each is a duration, or `off`."] = TimeoutsSection()
+    jobs: Annotated[dict[s.Name, JobSection], "Named callers, usually on a schedule."] = {}
+    clients: Annotated[dict[s.Name, ClientSection], "With any, every request needs a key."] = {}
+    notify: Annotated[tuple[s.NotifyUrl, ...], "Webhooks, or Apprise URLs, that get notices."] = ()
+    bounds: Annotated[BoundsSection, "What callers can make the proxy hold."] = BoundsSection()
+
+
+class Field(NamedTuple):
+    hint: Any  # without its None
+    description: str
+    required: bool
+
+
+@cache
+def fields_of(section: type[Section]) -> dict[str, Field]:
+    fields = {}
+    for field in structs.fields(section):
+        hint, *marks, description = get_args(field.type)
+        if marks:  # `Annotated` flattens, so a scalar's mark stands beside the description
+            hint = Annotated[hint, marks[0]]
+        elif get_origin(hint) in (Union, UnionType):
+            (hint,) = (member for member in get_args(hint) if member is not NoneType)
+        fields[field.name] = Field(hint, description, field.required)
+    return fields

@@ -1,0 +1,124 @@
+"""The mistakes that show only when one part of the file is read against another."""
+
+from collections.abc import Iterable
+
+from proxy.config.addresses import Address, is_loopback, points_at
+from proxy.config.errors import Place, Source, quoted, unknown
+from proxy.config.limits import caps_money
+from proxy.config.model import Client, Config, Target
+from proxy.config.prices import price_of
+from proxy.config.routing import WILDCARD, matches, resolve
+from proxy.providers.presets import PRESETS
+
+
+def validate(config: Config, source: Source) -> None:
+    for check in (_listen, _targets, _jobs, _clients, _prices):
+        check(config, source)
+
+
+def _listen(config: Config, source: Source) -> None:
+    address = Address(config.host, config.port)
+    if not config.clients and not is_loopback(config.host):
+        fix = (
+            "set $TIDEGATE_KEY to a long random secret"
+            if config.path is None
+            else 'add `clients: {ops: {key: "${TIDEGATE_KEY}", admin: true}}` and set that variable'
+        )
+        cause = (
+            f"{address} is beyond loopback and there is no client, so anyone who reaches it could spend "
+            f"your keys; {fix} (callers give it as their API key), or listen on 127.0.0.1"
+        )
+        raise source.mistake(("listen",), cause)
+    for name, provider in config.providers.items():
+        if points_at(provider.base_url, address):
+            cause = "this is the proxy's own address, so calls would loop; give the provider's"
+            raise source.mistake(("providers", name, "base_url"), cause)
+
+
+def _targets(config: Config, source: Source) -> None:
+    for name, route in config.routes.items():
+        for index, target in enumerate(route.targets):
+            place = ("routes", name, "targets", index)
+            if target.provider not in config.providers:
+                raise source.mistake(place, _unknown_provider(target.provider, config))
+            if target in route.targets[:index]:
+                raise source.mistake(place, f"{quoted(str(target))} is listed twice")
+
+
+def _unknown_provider(name: str, config: Config) -> str:
+    if name in PRESETS:
+        return f"unknown provider `{name}`; add `{name}:` under `providers`"
+    return unknown("provider", name, config.providers)
+
+
+def _unknown_route(name: str, config: Config) -> str:
+    provider, slash, _ = name.partition("/")
+    return _unknown_provider(provider, config) if slash else unknown("route", name, config.routes)
+
+
+def _jobs(config: Config, source: Source) -> None:
+    for name, job in config.jobs.items():
+        if job.route is not None and resolve(config, job.route) is None:
+            raise source.mistake(("jobs", name, "route"), _unknown_route(job.route, config))
+
+
+def _clients(config: Config, source: Source) -> None:
+    owners: dict[str, str] = {}
+    for name, client in config.clients.items():
+        if (owner := owners.setdefault(client.key.secret, name)) != name:
+            raise source.mistake(("clients", name, "key"), f"client `{owner}` has the same key")
+        for index, entry in enumerate(client.routes or ()):
+            if not _grants_something(entry, config):
+                raise source.mistake(("clients", name, "routes", index), _unknown_route(entry, config))
+
+
+def _grants_something(entry: str, config: Config) -> bool:
+    provider, _, model = entry.partition("/")
+    return (
+        entry == WILDCARD
+        or resolve(config, entry) is not None
+        or any(matches(entry, name) for name in config.routes)
+        or (bool(model) and any(matches(provider, name) for name in config.providers))
+    )
+
+
+def _prices(config: Config, source: Source) -> None:
+    def require(targets: Iterable[Target], owner: Place) -> None:
+        for target in targets:
+            if WILDCARD in target.model or price_of(config.providers[target.provider], target.model):
+                continue
+            cause = (
+                f"{quoted(str(target))} has no known price, so this limit could not hold; give the model "
+                f"`price: {{input: ..., output: ...}}` under providers.{target.provider}.models"
+            )
+            raise source.mistake((*owner, "limits", "usd"), cause)
+
+    for name, provider in config.providers.items():
+        if provider.budget:
+            require((t for t in _named_targets(config) if t.provider == name), ("providers", name))
+        for model, declared in provider.models.items():
+            if caps_money(declared.limits):
+                require([Target(name, model)], ("providers", name, "models", model))
+    for name, job in config.jobs.items():
+        if caps_money(job.limits):
+            require(_targets_of(config, job.route)[: None if job.fallback else 1], ("jobs", name))
+    for name, client in config.clients.items():
+        if caps_money(client.limits):
+            require(_client_targets(config, client), ("clients", name))
+
+
+def _targets_of(config: Config, model: str | None) -> tuple[Target, ...]:
+    route = resolve(config, model or "")
+    return route.targets if route else ()
+
+
+def _named_targets(config: Config) -> list[Target]:
+    asked = [*config.routes, *(job.route for job in config.jobs.values())]
+    declared = [Target(name, model) for name, each in config.providers.items() for model in each.models]
+    return [target for model in asked for target in _targets_of(config, model)] + declared
+
+
+def _client_targets(config: Config, client: Client) -> list[Target]:
+    entries = (WILDCARD,) if client.routes is None else client.routes
+    routes = [name for name in config.routes if any(matches(entry, name) for entry in entries)]
+    return [target for model in (*entries, *routes) for target in _targets_of(config, model)]
