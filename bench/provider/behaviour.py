@@ -1,8 +1,8 @@
 """The settings of a simulated provider. Times are seconds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from bench.provider.limiter import Cost, Limit
 from bench.provider.prompt import Prompt
@@ -11,12 +11,18 @@ Headers = Literal["openai", "anthropic", "none"]
 Charge = Literal["usage", "max", "sum"]
 
 
+class Quota(NamedTuple):
+    limits: tuple[Limit, ...] = ()
+    concurrency: int | None = None
+
+
 @dataclass(slots=True, kw_only=True)
 class Behaviour:
     # Each key has its own count. Changing `limits` or `concurrency` starts the count afresh.
     limits: Sequence[Limit] = ()
     concurrency: int | None = None
     per_model: bool = False  # count each model of a key apart
+    model_quotas: Mapping[str, Quota] = field(default_factory=dict)  # on top of the key's limits
     # Tokens charged: "usage" is the prompt, then the output once it is made; "max" is the larger of the
     # prompt and max_tokens; "sum" is both. Nothing is refunded.
     charge: Charge = "usage"

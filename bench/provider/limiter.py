@@ -125,11 +125,17 @@ METERS: dict[Window, type[Bucket | SlidingWindow | FixedWindow]] = {
 
 
 class Limiter:
-    """One account's limits. A call takes all that it needs or nothing."""
+    """A set of limits, perhaps `within` a wider one. A call takes all that it needs or nothing."""
 
-    def __init__(self, limits: Iterable[Limit] = (), concurrency: int | None = None) -> None:
+    def __init__(
+        self, limits: Iterable[Limit] = (), concurrency: int | None = None, within: "Limiter | None" = None
+    ) -> None:
         self._meters: list[Meter] = [METERS[limit.window](limit) for limit in limits]
-        self._concurrency = concurrency
+        self._levels: list[Limiter] = [self]
+        if within:
+            self._meters += within._meters
+            self._levels += within._levels
+        self._slots = math.inf if concurrency is None else concurrency
         self.in_flight = 0
 
     def admit(self, cost: Cost, now: float) -> Refusal | None:
@@ -137,10 +143,11 @@ class Limiter:
         refusals = [refusal for meter in self._meters if (refusal := _refusal(meter, cost, now))]
         if refusals:
             return max(refusals, key=lambda refusal: refusal.wait)
-        if self._concurrency is not None and self.in_flight >= self._concurrency:
+        if any(level.in_flight >= level._slots for level in self._levels):
             return Refusal(None, 0.0)
         self.charge(cost, now)
-        self.in_flight += 1
+        for level in self._levels:
+            level.in_flight += 1
         return None
 
     def charge(self, cost: Cost, now: float) -> None:
@@ -151,7 +158,8 @@ class Limiter:
 
     def release(self, late_output: int, now: float) -> None:
         """Free an admitted call's slot, and charge the output that admission did not."""
-        self.in_flight -= 1
+        for level in self._levels:
+            level.in_flight -= 1
         self.charge(Cost(requests=0, output=late_output), now)
 
     def readings(self, now: float) -> list[Reading]:

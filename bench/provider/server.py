@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -90,6 +90,7 @@ class SimProvider(LoopbackServer):
         super().__init__(port)
         self.behaviour = replace(behaviour or Behaviour(), **settings)
         self.calls: list[Call] = []
+        self.answered: Counter[int] = Counter()  # by status, calls not kept included
         self.in_flight = 0
         self.peak_in_flight = 0
         self._keep = keep
@@ -127,7 +128,11 @@ class SimProvider(LoopbackServer):
         account = (key, model if self.behaviour.per_model else "", limits, slots)
         if account not in self._limiters:
             self._limiters[account] = Limiter(limits, slots)
-        return self._limiters[account]
+        if (quota := self.behaviour.model_quotas.get(model)) is None:
+            return self._limiters[account]
+        if (account, model, quota) not in self._limiters:
+            self._limiters[account, model, quota] = Limiter(*quota, within=self._limiters[account])
+        return self._limiters[account, model, quota]
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         call = await _read_call(request)
@@ -145,6 +150,7 @@ class SimProvider(LoopbackServer):
             raise
         finally:
             self.in_flight -= 1
+            self.answered[call.status] += 1
             call.ended = time.monotonic()
 
     async def _serve(self, request: web.Request, call: Call) -> web.StreamResponse:

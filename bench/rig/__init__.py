@@ -1,0 +1,1 @@
+"""What every measurement is made with: child processes, gateways, SDK callers and a load generator."""

@@ -1,0 +1,107 @@
+"""Calls made by the official SDKs at their defaults, as an agent would make them."""
+
+import ssl
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import anthropic
+import httpx2
+import openai
+
+from bench.provider import SimProvider
+from bench.rig.plan import KEY, Api, Endpoint
+
+# The SDKs' connection pool slows with the square of its size, so a herd is spread over many clients.
+CALLS_PER_CLIENT = 8
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading certificates would cost each client 20 ms
+StatusError = (openai.APIStatusError, anthropic.APIStatusError)
+
+
+class ReportedFailure(Exception):
+    """A stream said that it had failed, in an event on which the SDK does not raise."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    text: str = "What is the state of the tide?"
+    api: Api = "chat"
+    stream: bool = False
+    max_tokens: int = 64
+    timeout: float | None = None  # instead of the SDK's own
+
+
+class Callers:
+    def __init__(self, stack: AsyncExitStack) -> None:
+        self._stack = stack
+        self._calls = 0
+        self._http: httpx2.AsyncClient | None = None
+
+    async def warm(self, *asks: Ask) -> None:
+        """Load what the SDKs import and build on first use, so that no measured call pays for it."""
+        async with SimProvider() as sim:
+            for ask in asks:
+                await self.answer(Endpoint(sim.url, "sim"), ask)
+
+    async def answer(self, endpoint: Endpoint, ask: Ask) -> str:
+        client: dict[str, Any] = {"api_key": KEY, "http_client": self._http_client()}
+        if ask.timeout:
+            client["timeout"] = ask.timeout
+        call: dict[str, Any] = {"model": endpoint.model}
+        if ask.api == "messages":
+            claude = anthropic.AsyncAnthropic(base_url=endpoint.url.removesuffix("/v1"), **client)
+            pieces = _messages(claude, ask, call)
+        else:
+            gpt = openai.AsyncOpenAI(base_url=endpoint.url, **client)
+            pieces = _responses(gpt, ask, call) if ask.api == "responses" else _chat(gpt, ask, call)
+        async with aclosing(pieces):
+            return "".join([piece async for piece in pieces])
+
+    def _http_client(self) -> httpx2.AsyncClient:
+        if self._http is None or self._calls % CALLS_PER_CLIENT == 0:
+            self._http = httpx2.AsyncClient(verify=NO_TLS, trust_env=False)
+            self._stack.push_async_callback(self._http.aclose)
+        self._calls += 1
+        return self._http
+
+
+async def _chat(gpt: openai.AsyncOpenAI, ask: Ask, call: dict[str, Any]) -> AsyncGenerator[str, None]:
+    call |= {"messages": [{"role": "user", "content": ask.text}], "max_tokens": ask.max_tokens}
+    if not ask.stream:
+        yield (await gpt.chat.completions.create(**call)).choices[0].message.content or ""
+        return
+    async with await gpt.chat.completions.create(stream=True, **call) as stream:
+        async for chunk in stream:
+            for choice in chunk.choices:
+                yield choice.delta.content or ""
+
+
+async def _responses(gpt: openai.AsyncOpenAI, ask: Ask, call: dict[str, Any]) -> AsyncGenerator[str, None]:
+    call |= {"input": ask.text, "max_output_tokens": ask.max_tokens}
+    if not ask.stream:
+        yield (await gpt.responses.create(**call)).output_text
+        return
+    failure = None
+    async with await gpt.responses.create(stream=True, **call) as stream:
+        async for event in stream:
+            if event.type == "response.output_text.delta":
+                yield event.delta
+            elif event.type in ("error", "response.failed"):
+                failure = event.type
+    if failure:
+        raise ReportedFailure(failure)
+
+
+async def _messages(
+    claude: anthropic.AsyncAnthropic, ask: Ask, call: dict[str, Any]
+) -> AsyncGenerator[str, None]:
+    call |= {"messages": [{"role": "user", "content": ask.text}], "max_tokens": ask.max_tokens}
+    if not ask.stream:
+        for block in (await claude.messages.create(**call)).content:
+            yield block.text if block.type == "text" else ""
+        return
+    async with await claude.messages.create(stream=True, **call) as stream:
+        async for event in stream:
+            if event.type == "content_block_delta" and event.delta.type == "text_delta":
+                yield event.delta.text

@@ -1,0 +1,1 @@
+"""Seeded scenarios: the same work sent straight to a provider and through a gateway."""

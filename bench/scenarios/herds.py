@@ -1,0 +1,186 @@
+"""Many calls at once, against a limit or an outage."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from bench.provider import Behaviour, Cost, Limit, Limiter, faults
+from bench.provider.behaviour import Charge, Headers
+from bench.provider.limiter import Window
+from bench.provider.prompt import read_prompt
+from bench.rig import prose
+from bench.rig.plan import KEY, Api, Dialect, Plan, Route, Upstream
+from bench.rig.sdk import Ask
+from bench.scenarios.ideal import Demand, ideal_ends
+from bench.scenarios.model import Outcome, Result, at_most
+from bench.scenarios.trial import ANY, OURS, ROUTE, Scenario, Trial, all_at_once
+
+QUOTAS_OF_WORK = 1.5
+NEIGHBOURS_SHARE = 0.3
+OUTAGE_SECONDS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Herd:
+    refused: float  # the goal: 429s for every hundred calls
+    ratio: float  # the goal: time over the ideal
+    quota: Literal["rpm", "tpm", "few a second"] = "rpm"
+    declared: bool = True
+    window: Window = "bucket"
+    headers: Headers = "openai"
+    retry_after: bool = True
+    charge: Charge = "usage"
+    preset: Dialect | None = None
+    api: Api = "chat"
+    neighbour: bool = False  # another program has spent half of the quota, and keeps taking its share
+    replicas: int = 1
+
+    async def play(self, trial: Trial) -> Result:
+        behaviour = Behaviour(
+            headers=self.headers,
+            retry_after=self.retry_after,
+            charge=self.charge,
+            latency=trial.chance.uniform(0.3, 0.6),
+            token_gap=0.01,
+            output_tokens=trial.chance.randint(20, 40),
+        )
+        limit, asks = self._work(trial, behaviour)
+        sim = await trial.provider(behaviour)
+        declared = {str(self.quota): int(limit.amount)} if self.declared else {}
+        plan = Plan({ROUTE: Route((Upstream("sim", sim.url, self.preset, declared),))})
+        endpoints = [gateway.endpoints[ROUTE] for gateway in await trial.fleet(plan, self.replicas)]
+
+        await trial.begin(asks[0])
+        sim.behaviour.limits = [replace(limit, origin=trial.began + limit.origin)]
+        foreign: list[float] = []
+        async with asyncio.TaskGroup() as group:
+            rival = (
+                group.create_task(_spend(trial, sim.limiter(KEY), limit, foreign)) if self.neighbour else None
+            )
+            outcomes = await all_at_once(
+                trial.call(endpoints[index % self.replicas], ask, behaviour) for index, ask in enumerate(asks)
+            )
+            if rival:
+                rival.cancel()
+
+        result = trial.result(outcomes, sim)
+        result.ideal_ends = ideal_ends(demands(outcomes, asks, behaviour), Limiter([limit]), foreign=foreign)
+        result.checks = [
+            result.all_delivered(),
+            at_most("refused", 100 * result.refused / len(asks), self.refused, "%"),
+        ]
+        if result.ratio:
+            result.checks.append(at_most("time", result.ratio, self.ratio, "x"))
+        return result
+
+    def _work(self, trial: Trial, behaviour: Behaviour) -> tuple[Limit, list[Ask]]:
+        chance, ask = trial.chance, Ask(api=self.api)
+        if self.quota == "few a second":
+            rate = chance.randint(3, 6)
+            return Limit("requests", rate, period=1), [ask] * trial.scaled(40 * rate)
+        if self.quota == "rpm":
+            rpm = 60 * trial.scaled(chance.choice((2, 3, 4)))
+            limit = Limit("requests", rpm, window=self.window, origin=chance.uniform(20, 55))
+            return limit, [ask] * round(rpm * QUOTAS_OF_WORK)
+        tpm = max(20_000, trial.scaled(chance.choice((200_000, 250_000, 300_000))))
+        asks, tokens = [], 0
+        while tokens < tpm * QUOTAS_OF_WORK:
+            text = prose.of_tokens(chance, round(10 ** chance.uniform(2, 4)))
+            asks.append(replace(ask, text=text, stream=True, max_tokens=4000))
+            tokens += _cost(asks[-1], behaviour).of("tokens") + behaviour.late_charge(behaviour.output_tokens)
+        return Limit("tokens", tpm), asks
+
+
+def _cost(ask: Ask, behaviour: Behaviour) -> Cost:
+    body = {"messages": [{"role": "user", "content": ask.text}], "max_tokens": ask.max_tokens}
+    return behaviour.admission_cost(read_prompt(body))
+
+
+def demands(outcomes: list[Outcome], asks: list[Ask], behaviour: Behaviour) -> list[Demand]:
+    late = behaviour.late_charge(behaviour.output_tokens)
+    return [
+        Demand(outcome.start, _cost(ask, behaviour), outcome.service, late)
+        for outcome, ask in zip(outcomes, asks, strict=True)
+    ]
+
+
+async def _spend(trial: Trial, limiter: Limiter, limit: Limit, spent: list[float]) -> None:
+    gap = limit.period / limit.amount / NEIGHBOURS_SHARE
+    while True:
+        while refusal := limiter.admit(Cost(), time.monotonic()):
+            await asyncio.sleep(refusal.wait)
+        limiter.release(0, time.monotonic())
+        spent.append(0.0 if len(spent) < limit.amount / 2 else trial.now())
+        if (due := math.ceil(len(spent) - limit.amount / 2) * gap) > trial.now():
+            await trial.sleep_until(due)
+
+
+async def outage(trial: Trial) -> Result:
+    behaviour = Behaviour(latency=trial.chance.uniform(0.3, 0.6))
+    sim = await trial.provider(behaviour)
+    gateway = await trial.gateway(Plan({ROUTE: Route((Upstream("sim", sim.url),))}))
+    asks = [Ask()] * trial.scaled(50)
+    await trial.begin(asks[0])
+    sim.fail(faults.OUTAGE, OUTAGE_SECONDS)
+    trial.mark("outage ends", OUTAGE_SECONDS)
+
+    async def caller(ask: Ask, delay: float) -> Outcome:
+        await trial.sleep_until(delay)
+        return await trial.call(gateway.endpoints[ROUTE], ask, behaviour)
+
+    # As from cron: all within a second.
+    outcomes = await all_at_once(caller(ask, trial.chance.random()) for ask in asks)
+    result = trial.result(outcomes, sim)
+    result.ideal_ends = ideal_ends(demands(outcomes, asks, behaviour), Limiter(), opens_at=OUTAGE_SECONDS)
+    result.checks = [result.all_delivered(), at_most("wasted", result.wasted, 20)]
+    return result
+
+
+def scenario(about: str, herd: Herd) -> Scenario:
+    alone = herd.replicas == 1
+    return Scenario(about, herd.play, ANY if alone else OURS, herd.api, needs_redis=not alone)
+
+
+RPM = Herd(refused=1, ratio=1.05)
+TPM = Herd(refused=5, ratio=1.1, quota="tpm")
+LEARNED = Herd(refused=2, ratio=1.08, declared=False)
+WINDOW = Herd(refused=8, ratio=1.12)
+HINTS = {
+    "headers": ("sends headers", WINDOW),
+    "retry-after": ("sends only Retry-After", replace(WINDOW, headers="none")),
+    "bare": ("sends bare 429s", replace(WINDOW, headers="none", retry_after=False)),
+}
+WINDOWS: tuple[Window, ...] = ("sliding", "fixed")
+
+SCENARIOS = {
+    "rpm": scenario("90 s of quota at once; rpm declared", RPM),
+    "rpm-quiet": scenario("rpm declared; no headers", replace(RPM, headers="none")),
+    "tpm": scenario("tpm declared; streamed prompts of 100 to 10,000 tokens", TPM),
+    "tpm-quiet": scenario("tpm declared; no headers", replace(TPM, headers="none")),
+    "tpm-max-tokens": scenario(
+        "tpm declared; max_tokens is charged, as at OpenAI", replace(TPM, charge="max", preset="openai")
+    ),
+    "outage": Scenario("50 callers meet a 20 s outage; no fallback", outage),
+    "learned-rpm": scenario("nothing declared; OpenAI's request headers", LEARNED),
+    "learned-tpm": scenario("nothing declared; OpenAI's token headers", replace(LEARNED, quota="tpm")),
+    "learned-anthropic": scenario(
+        "nothing declared; Anthropic's headers",
+        replace(LEARNED, headers="anthropic", preset="anthropic", api="messages"),
+    ),
+    **{
+        f"{window}-{name}": scenario(
+            f"rpm declared; a {window} minute that {about}", replace(herd, window=window)
+        )
+        for window in WINDOWS
+        for name, (about, herd) in HINTS.items()
+    },
+    "bare-429": scenario(
+        "a few calls a second; nothing declared; bare 429s",
+        Herd(refused=15, ratio=1.2, quota="few a second", declared=False, headers="none", retry_after=False),
+    ),
+    "shared-key": scenario(
+        "rpm declared; another program spends the same key", replace(WINDOW, neighbour=True)
+    ),
+}

@@ -1,0 +1,101 @@
+"""Results as tables and JSON."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich.table import Table
+from rich.text import Text
+
+from bench.provider.faults import SUITE
+from bench.results import figure, new_table
+from bench.scenarios.model import Ending, Result
+
+ENDING_STYLES: dict[Ending, str] = {
+    "whole": "green",
+    "raised": "yellow",
+    "flagged": "yellow",
+    "cut": "red",
+    "hung": "red",
+}
+
+
+def verdict(result: Result) -> Text:
+    if result.error:
+        return Text(f"failed: {result.error.strip().splitlines()[-1][:100]}", "bold red")
+    if result.met:
+        return Text("met", "green")
+    missed = "; ".join(str(check) for check in result.checks if not check.met)
+    return Text(f"missed: {missed}", "red") if result.spec.via == "tidegate" else Text("missed", "dim")
+
+
+def headline(result: Result) -> Text:
+    counts = f"{result.delivered}/{len(result.outcomes)} delivered, {result.refused} refused"
+    return Text.assemble(f"{result.spec}: {counts}, {result.seconds:.1f} s; ", verdict(result))
+
+
+def tables(results: Sequence[Result]) -> list[Table]:
+    figures = (
+        "seed",
+        "size",
+        "delivered",
+        "429s",
+        "wasted",
+        "time",
+        "ideal",
+        "ratio",
+        "wait p50",
+        "p95",
+        "p99",
+    )
+    table = new_table("Scenarios", ("scenario", "via"), figures)
+    table.add_column("goal")
+    for result, following in zip(results, [*results[1:], None], strict=True):
+        spec = result.spec
+        table.add_row(
+            spec.scenario,
+            spec.via,
+            str(spec.seed),
+            f"{spec.size:g}",
+            f"{result.delivered}/{len(result.outcomes)}",
+            str(result.refused),
+            str(result.wasted),
+            figure(result.seconds, ".1f", " s"),
+            figure(result.ideal, ".1f", " s"),
+            figure(result.ratio, ".3f"),
+            *(figure(result.wait(share), ".1f", " s") for share in (0.5, 0.95, 0.99)),
+            verdict(result),
+            end_section=following is not None and following.spec.scenario != spec.scenario,
+        )
+    suites = [result for result in results if result.outcomes and result.outcomes[0].label in SUITE]
+    return [table, _fault_table(suites)] if suites else [table]
+
+
+def _fault_table(results: Iterable[Result]) -> Table:
+    columns: dict[str, dict[str, Counter[Ending]]] = defaultdict(lambda: defaultdict(Counter))
+    for result in results:
+        heading = f"{result.spec.scenario.removeprefix('faults-')}\n{result.spec.via}"
+        for outcome in result.outcomes:
+            columns[heading][outcome.label][outcome.ending] += 1
+    table = new_table("How each call ended", ("fault", *columns))
+    for fault in SUITE:
+        cells = ([Text(name, ENDING_STYLES[name]) for name in column[fault]] for column in columns.values())
+        table.add_row(fault, *(Text("/").join(cell) for cell in cells))
+    return table
+
+
+def as_json(result: Result) -> dict[str, object]:
+    """The summary of a trial. Its every call is in its own folder."""
+    return msgspec.structs.asdict(result.spec) | {
+        "calls": len(result.outcomes),
+        "delivered": result.delivered,
+        "refused": result.refused,
+        "wasted": result.wasted,
+        "seconds": result.seconds,
+        "ideal_seconds": result.ideal,
+        "ratio": result.ratio,
+        "wait_seconds": {f"p{rank}": result.wait(rank / 100) for rank in (50, 95, 99)},
+        "checks": [msgspec.structs.asdict(check) | {"met": check.met} for check in result.checks],
+        "met": result.met,
+        "error": result.error or None,
+    }
