@@ -1,0 +1,230 @@
+"""Taking what a call needs, and giving back what it did not use."""
+
+import math
+
+from msgspec import Struct
+
+from proxy.core.demand import Demand, Gate, actual, count, expected, least, reserved, worst
+from proxy.core.gauges import Bucket, Ledger
+from proxy.core.limits import Limit, Meter
+from proxy.core.obstacles import QUEUEING, Asker, Obstacle, allowance, worst_obstacle
+from proxy.core.quota import Claim, Flight, Quota
+from proxy.core.records import Records
+from proxy.core.usage import Usage
+
+# Traffic with a longer gap says nothing about a provider's rate.
+STEADY_GAP = 2.0
+
+
+class Path(Struct, frozen=True):
+    """The gates of one target by one key."""
+
+    key_id: str
+    model: Gate
+    key: Gate
+    target: Gate
+    provider: Gate
+
+
+class Ticket(Struct):
+    """An admitted call. It must be settled exactly once."""
+
+    path: Path
+    gates: tuple[Gate, ...]
+    demand: Demand
+    at: float
+    share: int
+    trials: tuple[Gate, ...] = ()
+    slices: tuple[tuple[str, str, float], ...] = ()  # where each cap filed it
+    output_cap: int | None = None  # what a nearly spent cap can still pay for
+    # The model's counters just after it, and how many calls it may have overtaken on the way.
+    number: int = 0
+    sent_input: float = 0.0
+    sent_output: float = 0.0
+    crowd: float = 0.0
+
+
+def gates_of(path: Path, budgets: tuple[Gate, ...]) -> tuple[Gate, ...]:
+    return (path.model, path.key, path.target, path.provider, *budgets)
+
+
+def best_path(
+    records: Records, paths: tuple[Path, ...], budgets: tuple[Gate, ...], asker: Asker, now: float
+) -> tuple[Path, Obstacle | None]:
+    """The first path with room, else the one that is least in the way."""
+    best: tuple[Path, Obstacle] | None = None
+    for path in paths:
+        obstacle = worst_obstacle(records, gates_of(path, budgets), asker, now)
+        if obstacle is None or obstacle.cause == "surge":
+            return path, obstacle
+        if best is None or _sooner(obstacle) < _sooner(best[1]):
+            best = path, obstacle
+    assert best is not None
+    return best
+
+
+def _sooner(obstacle: Obstacle) -> tuple[bool, bool, float, float]:
+    back = obstacle.resets_at if obstacle.final and obstacle.resets_at else obstacle.least
+    return obstacle.final, obstacle.final and not obstacle.resets_at, back, obstacle.wait
+
+
+class Admit(Struct):
+    """Takes all that the call needs on one of its paths, or nothing."""
+
+    paths: tuple[Path, ...]
+    budgets: tuple[Gate, ...]
+    asker: Asker
+    claimed: str | None = None  # the gate at which this queue's last claim stands
+
+    def apply(self, records: Records, now: float) -> Ticket | Obstacle:
+        asker = self.asker
+        path, obstacle = best_path(records, self.paths, self.budgets, asker, now)
+        claims = obstacle.gate.name if obstacle and asker.claimant and is_claimed(obstacle) else None
+        if self.claimed and self.claimed != claims:
+            Withdraw(self.claimed, asker.claimant).apply(records, now)
+        if claims:
+            self._claim(records, claims, now)
+        if obstacle:
+            return obstacle
+        ticket = Ticket(path, gates_of(path, self.budgets), asker.demand, now, records.seat.share)
+        for gate in ticket.gates:
+            quota = records.read(gate.name, Quota)
+            if quota is not None and quota.block is not None:
+                ticket.trials += (gate,)
+            elif not gate.counts:
+                continue
+            self._take(records, gate, ticket, now)
+        return ticket
+
+    def _claim(self, records: Records, name: str, now: float) -> None:
+        asker, seat = self.asker, records.seat
+        quota = records.read(name, Quota)
+        claim = quota.claims.get(asker.claimant) if quota else None
+        if claim is None or claim.since != asker.since or claim.expires <= now:
+            claim = Claim(seat.replica, now + seat.lease, asker.since, asker.demand)
+            records.edit(name, Quota).claims[asker.claimant] = claim
+
+    def _take(self, records: Records, gate: Gate, ticket: Ticket, now: float) -> None:
+        quota, seat, demand = records.edit(gate.name, Quota), records.seat, ticket.demand
+        flight = quota.flights.get(seat.replica)
+        if flight is None:
+            flight = quota.flights[seat.replica] = Flight(0.0)
+        flight.expires = now + seat.lease
+        flight.calls += 1
+        flight.trials += quota.block is not None
+        for name, limit in gate.buckets:
+            bucket = quota.buckets.get(name)
+            if bucket is None:
+                bucket = quota.buckets[name] = Bucket(limit.amount, limit.amount / limit.seconds)
+            bucket.take(expected(limit.meter, gate, demand) * seat.share, now)
+        for name, limit in gate.caps:
+            ledger = quota.ledgers.setdefault(name, Ledger())
+            _bound_output(
+                ticket, gate, limit, (allowance(gate, limit, demand) - ledger.used_at(now)) / seat.share
+            )
+            end, amount = ledger.open_slice(limit, now), worst(limit.meter, gate, demand)
+            ledger.add(end, amount, seat.share)
+            if limit.meter != "requests":
+                flight.reserved[name] = flight.reserved.get(name, 0.0) + amount
+            ticket.slices += ((gate.name, name, end),)
+            records.urgent = True
+        if gate.learns:
+            self._note_sending(quota, gate, ticket, now)
+
+    def _note_sending(self, quota: Quota, gate: Gate, ticket: Ticket, now: float) -> None:
+        demand, waited = ticket.demand, self.asker.since < now
+        for learned in quota.learned.values():
+            learned.bucket.take(expected(learned.meter, gate, demand) * ticket.share, now)
+        if not waited and now - quota.surge.at > STEADY_GAP:
+            quota.measured_from = 0.0
+        if quota.pace:
+            quota.pace.take(ticket.share, waited, now)
+            if quota.pace.outgrown:
+                quota.pace = None
+        quota.surge.take(now)
+        quota.accepted += 1
+        ticket.crowd = quota.surge.used - 1
+        ticket.number = quota.sent = quota.sent + 1
+        ticket.sent_input = quota.sent_input = quota.sent_input + demand.input
+        ticket.sent_output = quota.sent_output = quota.sent_output + demand.output
+
+
+def is_claimed(obstacle: Obstacle) -> bool:
+    """Whether a queue's head leaves a claim when it meets this obstacle."""
+    return obstacle.cause in QUEUEING and obstacle.cause != "surge"
+
+
+def _bound_output(ticket: Ticket, gate: Gate, limit: Limit, left: float) -> None:
+    """A call with no output cap of its own gets one where its longest answer would pass the limit."""
+    demand = ticket.demand
+    if demand.cap:
+        return
+    low, high = (
+        least(limit.meter, gate, demand),
+        reserved(limit.meter, gate, demand, demand.input, demand.longest),
+    )
+    if high > max(low, left):
+        affordable = demand.output + (demand.longest - demand.output) * (left - low) / (high - low)
+        ticket.output_cap = max(1, int(min(affordable, ticket.output_cap or math.inf)))
+
+
+class Withdraw(Struct):
+    gate: str
+    claimant: str
+
+    def apply(self, records: Records, now: float) -> None:
+        quota = records.read(self.gate, Quota)
+        if quota and self.claimant in quota.claims:
+            del records.edit(self.gate, Quota).claims[self.claimant]
+
+
+class Settle(Struct):
+    """Frees the call's slots, and corrects its charges."""
+
+    ticket: Ticket
+    usage: Usage | None  # None if the provider did no work
+    sent: bool = True
+
+    def apply(self, records: Records, now: float) -> None:
+        ticket = self.ticket
+        for gate in ticket.gates:
+            if gate.counts or gate in ticket.trials:
+                self._settle(records.edit(gate.name, Quota), gate, records.seat.replica, now)
+
+    def _settle(self, quota: Quota, gate: Gate, replica: str, now: float) -> None:
+        ticket, demand, usage = self.ticket, self.ticket.demand, self.usage
+        flight = quota.flights.get(replica) or Flight(0.0)
+        flight.calls -= 1
+        flight.trials -= bool(ticket.trials) and gate in ticket.trials
+        if flight.calls <= 0:
+            quota.flights.pop(replica, None)
+        for name, limit in gate.buckets:
+            change = self._final(limit.meter, gate) - expected(limit.meter, gate, demand)
+            if change and (bucket := quota.buckets.get(name)):
+                bucket.adjust(change * ticket.share, now)
+        for name, limit in gate.caps:
+            amount = worst(limit.meter, gate, demand)
+            end = next(end for at, cap, end in ticket.slices if at == gate.name and cap == name)
+            quota.ledgers.get(name, Ledger()).add(end, self._final(limit.meter, gate) - amount, ticket.share)
+            if name in flight.reserved:
+                flight.reserved[name] -= amount
+        if not gate.learns:
+            return
+        if usage and not quota.known:
+            quota.known = True
+            quota.surge.warm()
+        if not self.sent:
+            quota.accepted -= 1
+        # Headers have told what the input cost, or that a refusal cost nothing.
+        for learned in quota.learned.values():
+            if not self.sent:
+                learned.bucket.adjust(-expected(learned.meter, gate, demand), now)
+            elif usage and learned.meter != "requests" and gate.charging in ("actual", "reserved"):
+                guess = count(learned.meter, gate.charging, 0, demand.output, demand.cap)
+                learned.bucket.adjust(count(learned.meter, "actual", 0, usage.output, 0) - guess, now)
+
+    def _final(self, meter: Meter, gate: Gate) -> float:
+        if self.usage is not None:
+            return actual(meter, gate, self.ticket.demand, self.usage)
+        # Some providers count the requests that they refuse. A job's budget does not.
+        return self.ticket.demand.requests if meter == "requests" and self.sent and not gate.own else 0.0

@@ -1,0 +1,53 @@
+"""Which of a route's targets a call should wait for."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from proxy.core.obstacles import Obstacle
+from proxy.core.quota import State
+
+
+class Prospect(Struct):
+    """How one target looks to one call."""
+
+    obstacle: Obstacle | None
+    backoff: float = 0.0  # what is left of the call's own pause before a retry there
+    demoted: bool = False  # it has had its attempts, unless nothing else is ready
+
+    @property
+    def ready(self) -> bool:
+        return not self.backoff and (self.obstacle is None or self.obstacle.state == "ready")
+
+    def is_possible(self, time_left: float) -> bool:
+        if self.ready:
+            return True
+        obstacle = self.obstacle
+        soonest = max(self.backoff, obstacle.least if obstacle else 0.0)
+        return time_left > 0 and soonest <= time_left and not (obstacle and obstacle.final)
+
+    def is_worth(self, patience: float) -> bool:
+        """Whether to wait for it although a later target may be ready."""
+        if self.ready:
+            return True
+        obstacle = self.obstacle
+        if obstacle and (obstacle.state in ("down", "evicted") or obstacle.least > patience):
+            return False
+        expected = 0.0 if obstacle is None or obstacle.cause in ("busy", "trial") else obstacle.wait
+        return patience > 0 and max(self.backoff, expected) <= patience
+
+
+def choose(prospects: Sequence[Prospect], patience: float, time_left: float) -> list[int]:
+    """The first target that can take the call within `patience`; else all that might, to race; else none."""
+    possible = [index for index, prospect in enumerate(prospects) if prospect.is_possible(time_left)]
+    for index in possible:
+        if not prospects[index].demoted and prospects[index].is_worth(min(patience, time_left)):
+            return [index]
+    ready = [index for index in possible if prospects[index].ready]
+    return ready[:1] or possible
+
+
+def overall_state(states: Sequence[State]) -> State:
+    """A route is as well off as its best target."""
+    order: tuple[State, ...] = ("ready", "paused", "evicted", "down")
+    return min(states, key=order.index)

@@ -1,0 +1,55 @@
+"""Which replicas are alive, and keeping what a live one holds from expiring."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from proxy.core.quota import Quota
+from proxy.core.records import Record, Records
+
+FLEET = "fleet"
+
+
+class Fleet(Record):
+    replicas: dict[str, float] = {}  # and when each is taken for dead
+
+    def alive(self, now: float) -> list[str]:
+        return sorted(replica for replica, expires in self.replicas.items() if expires > now)
+
+    def rejoin(self, local: Self, base: Self, replica: str, lost: bool, now: float) -> None:
+        self.replicas = local.replicas | self.replicas
+
+
+class Renew(Struct):
+    """A replica's sign of life. `gates` are those where it, or a dead replica, holds something."""
+
+    gates: list[str]
+    leaving: bool = False
+
+    def apply(self, records: Records, now: float) -> None:
+        seat = records.seat
+        expires = now if self.leaving else now + seat.lease
+        fleet = records.edit(FLEET, Fleet)
+        fleet.replicas[seat.replica] = expires
+        fleet.replicas = {replica: end for replica, end in fleet.replicas.items() if end > now}
+        for name in self.gates:
+            quota = records.edit(name, Quota)
+            if flight := quota.flights.get(seat.replica):
+                flight.expires = expires
+            for claim in quota.claims.values():
+                if claim.replica == seat.replica:
+                    claim.expires = expires
+            quota.flights = {owner: flight for owner, flight in quota.flights.items() if flight.expires > now}
+            quota.claims = {owner: claim for owner, claim in quota.claims.items() if claim.expires > now}
+
+
+def gates_to_renew(records: dict[str, Record], replica: str, now: float) -> list[str]:
+    return [
+        name
+        for name, quota in records.items()
+        if isinstance(quota, Quota)
+        and (
+            any(owner == replica or flight.expires <= now for owner, flight in quota.flights.items())
+            or any(claim.replica == replica or claim.expires <= now for claim in quota.claims.values())
+        )
+    ]

@@ -1,0 +1,217 @@
+"""What stands between a call and a gate. Admission, routing and preflight all ask here, so they agree."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.core.demand import Demand, Gate, count, expected, least, worst
+from proxy.core.gauges import ROUNDING, Bucket, Ledger
+from proxy.core.limits import HOUR, PRIORITY_RANK, Limit, Meter
+from proxy.core.quota import Block, Quota, State
+from proxy.core.records import Records, Seat
+from proxy.core.settings import HoldPolicy
+
+LOW = PRIORITY_RANK["low"]
+# surge, pace, rate and busy pass by themselves as the queue moves; the rest are states of the gate.
+Cause = Literal["surge", "pace", "rate", "busy", "shut", "cap", "headroom", "trial", "block", "never"]
+QUEUEING: tuple[Cause, ...] = ("surge", "pace", "rate", "busy")
+
+
+class Obstacle(Struct):
+    cause: Cause
+    gate: Gate
+    reason: str
+    wait: float  # until it is worth asking again; infinite if only another call's end can tell
+    least: float = 0.0  # the call cannot go sooner than this
+    state: State = "paused"
+    final: bool = False  # nobody should wait for it
+    resets_at: float | None = None
+
+    @property
+    def severity(self) -> tuple[bool, bool, float, float]:
+        return self.final, self.cause not in QUEUEING, self.least, self.wait
+
+
+class Backlog(Struct, frozen=True):
+    """The calls that would go first."""
+
+    calls: float = 0.0
+    bound: int = 0  # those of them that surely will, having nowhere else to go
+
+
+class Asker(Struct):
+    demand: Demand
+    policy: HoldPolicy
+    since: float = math.inf  # when it began to wait
+    claimant: str = ""
+    defies: bool = False  # holds are switched off, and it has not met this one yet
+    ahead: Backlog = Backlog()
+
+
+def worst_obstacle(records: Records, gates: tuple[Gate, ...], asker: Asker, now: float) -> Obstacle | None:
+    found = None
+    for gate in gates:
+        quota = records.read(gate.name, Quota)
+        if quota is None and not gate.counts:
+            continue
+        for obstacle in obstacles(gate, quota or Quota(), records.seat, asker, now):
+            if found is None or obstacle.severity > found.severity:
+                found = obstacle
+    return found
+
+
+def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) -> Iterator[Obstacle]:
+    demand = asker.demand
+    if quota.block and (obstacle := _blocked(gate, quota, quota.block, asker, now)):
+        yield obstacle
+    if quota.shut_until > now:
+        yield _timed("shut", gate, quota.shut_reason, quota.shut_until - now, asker, now)
+    if not gate.counts:
+        return
+
+    rivals = _rivals(quota, asker, now) if quota.claims else ()
+    if gate.concurrency is not None and _free_slots(gate.concurrency, quota, seat, now) <= len(rivals):
+        yield Obstacle("busy", gate, f"all {gate.concurrency} slots of {gate.label} are in use", math.inf)
+    for name, limit in gate.buckets:
+        need = expected(limit.meter, gate, demand)
+        if need > limit.amount and not demand.batch and _cannot_fit(limit, gate, demand):
+            yield _never(gate, limit, need)
+        elif bucket := quota.buckets.get(name):
+            bucket.size, bucket.rate = limit.amount, limit.amount / limit.seconds
+            if obstacle := _paced(gate, quota, limit.meter, bucket, need, 0.0, rivals, seat, asker, now):
+                obstacle.reason = f"{gate.label} is at its limit of {limit}"
+                yield obstacle
+    for name, limit in gate.caps:
+        if obstacle := _capped(gate, quota, name, limit, seat, asker, now):
+            yield obstacle
+    if not gate.learns:
+        return
+
+    kept = gate.headroom if demand.rank == LOW else 0.0
+    for name, learned in quota.learned.items():
+        bucket, long = learned.bucket, learned.seconds >= HOUR
+        need = expected(learned.meter, gate, demand)
+        spare = learned.spare + (kept * bucket.size if long else 0.0)
+        if obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now):
+            reason = f"{gate.label} is at the provider's limit of {bucket.size:,.10g} {name}"
+            if long and obstacle.least:
+                obstacle = _timed("headroom" if kept else "cap", gate, reason, obstacle.least, asker, now)
+            obstacle.reason = reason + (f", less {kept:.0%} headroom" if kept and long else "")
+            yield obstacle
+    if kept:
+        for name, plan in quota.plans.items():
+            resets_at = plan.resets_at or quota.heard_at + plan.seconds
+            if plan.used >= 1 - kept and resets_at > now:
+                reason = f"the last {kept:.0%} of the plan's {name} window is kept from low priority"
+                yield _timed("headroom", gate, reason, resets_at - now, asker, now)
+    if quota.pace and (wait := quota.pace.wait(1 + len(rivals) + asker.ahead.calls, now)):
+        yield Obstacle("pace", gate, f"{gate.label} takes about {quota.pace.rate:.2g} calls a second", wait)
+    if wait := quota.surge.wait(now):
+        yield Obstacle("surge", gate, "a burst is being let through in waves", wait, state="ready")
+
+
+def _timed(cause: Cause, gate: Gate, reason: str, wait: float, asker: Asker, now: float) -> Obstacle:
+    evicted = wait > asker.policy.evict_after
+    return Obstacle(cause, gate, reason, wait, wait, "evicted" if evicted else "paused", evicted, now + wait)
+
+
+def _never(gate: Gate, limit: Limit, need: float) -> Obstacle:
+    reason = f"it needs about {need:,.6g} {limit.meter}, and {gate.label} is limited to {limit}"
+    return Obstacle("never", gate, reason, math.inf, math.inf, "evicted", True)
+
+
+def _cannot_fit(limit: Limit, gate: Gate, demand: Demand) -> bool:
+    """Leaves out the expected output, which is only a guess."""
+    return (
+        limit.meter != "requests"
+        and count(limit.meter, gate.charging, demand.input, 0, demand.cap) > limit.amount
+    )
+
+
+def _blocked(gate: Gate, quota: Quota, block: Block, asker: Asker, now: float) -> Obstacle | None:
+    wait = block.until - now
+    if wait <= 0 if block.kind == "manual" else asker.defies and block.kind == "limited":
+        return None
+    state = block.state(asker.policy, now)
+    if wait > 0:
+        final = state == "evicted" or block.kind == "broken" or wait > asker.policy.evict_after
+        return Obstacle("block", gate, block.reason, wait, wait, state, final, block.resets_at)
+    if quota.on_trial(now):
+        return Obstacle("trial", gate, block.reason, math.inf, 0.0, state, False, block.resets_at)
+    return None
+
+
+def _rivals(quota: Quota, asker: Asker, now: float) -> tuple[Demand, ...]:
+    mine = (asker.demand.rank, asker.since, asker.claimant)
+    return tuple(
+        claim.demand
+        for name, claim in quota.claims.items()
+        if name != asker.claimant and claim.expires > now and (claim.demand.rank, claim.since, name) < mine
+    )
+
+
+def _free_slots(slots: int, quota: Quota, seat: Seat, now: float) -> int:
+    if seat.share == 1:
+        return slots - quota.calls(now)
+    own = quota.flights.get(seat.replica)
+    return slots // seat.share + (seat.index < slots % seat.share) - (own.calls if own else 0)
+
+
+def _paced(
+    gate: Gate,
+    quota: Quota,
+    meter: Meter,
+    bucket: Bucket,
+    need: float,
+    spare: float,
+    rivals: tuple[Demand, ...],
+    seat: Seat,
+    asker: Asker,
+    now: float,
+) -> Obstacle | None:
+    if asker.demand.batch and need > bucket.size and bucket.size < bucket.rate * HOUR:
+        need /= max(1, asker.demand.requests)
+    own = min(need * seat.share + spare, bucket.size)
+    queued = need * asker.ahead.calls
+    for rival in rivals:
+        queued += min(expected(meter, gate, rival), bucket.size)
+    wait = bucket.wait(own + queued * seat.share, now)
+    if not wait:
+        return None
+    if meter == "requests":
+        sure = bucket.wait(own + asker.ahead.bound, now)
+    else:  # calls under way may yet hand tokens back
+        sure = 0.0 if quota.calls(now) else bucket.wait(own, now)
+    return Obstacle("rate", gate, "", wait, sure, resets_at=now + wait)
+
+
+def allowance(gate: Gate, limit: Limit, demand: Demand) -> float:
+    return limit.amount * (1 - gate.headroom) if demand.rank == LOW else limit.amount
+
+
+def _capped(
+    gate: Gate, quota: Quota, name: str, limit: Limit, seat: Seat, asker: Asker, now: float
+) -> Obstacle | None:
+    demand = asker.demand
+    ledger = quota.ledgers.get(name) or Ledger()
+    allowed = allowance(gate, limit, demand)
+    used = ledger.used_at(now)
+    if used + worst(limit.meter, gate, demand) * seat.share <= allowed + ROUNDING:
+        return None
+    need = least(limit.meter, gate, demand)
+    if need > allowed:
+        return _never(gate, limit, need)
+    unsettled = quota.reserved(name, now)
+    over = used + (need - unsettled) * seat.share - allowed
+    if over > ROUNDING:
+        kept = over <= limit.amount - allowed
+        reason = f"{gate.label} has too little left of its limit of {limit}"
+        reason += f": the last {gate.headroom:.0%} is kept from low priority" if kept else ""
+        # Cut off from its peers, a replica may be short only of its own share.
+        wait = max(ledger.frees(over, now) - now, 1.0)
+        return _timed("headroom" if kept else "cap", gate, reason, wait, asker, now)
+    if unsettled > ROUNDING:
+        return Obstacle("busy", gate, f"calls under way have reserved the rest of {limit}", math.inf)
+    return None  # it goes alone, and `Admit` bounds its output

@@ -1,0 +1,88 @@
+"""Pacing that needs no known limit."""
+
+from msgspec import Struct
+
+COLD_BURST = 4.0
+COLD_STEP = 0.7
+BURST = 8.0
+STEP = 0.2
+GROWTH = 0.7
+IDLE_HALF_LIFE = 5.0
+
+
+class Surge(Struct, omit_defaults=True):
+    """Lets a herd through in a few widening waves, so that a wall is met by few calls and not by all.
+
+    `width` unanswered calls may go in each `step`. It grows while it is in use, and an answer makes
+    room at once, so steady traffic never waits here. Refusals come back within a step; answers need not.
+    """
+
+    width: float = COLD_BURST
+    step: float = COLD_STEP
+    used: float = 0.0
+    at: float = 0.0
+
+    def used_at(self, now: float) -> float:
+        used = self.used - (now - self.at) * self.width / self.step if now > self.at else self.used
+        return used if used > 0 else 0.0
+
+    def wait(self, now: float) -> float:
+        over = self.used_at(now) + 1 - self.width
+        return over * self.step / self.width if over > 1e-9 else 0.0
+
+    def take(self, now: float) -> None:
+        self.used = self.used_at(now) + 1
+        idle = now - self.at
+        if idle > 1 and self.width > BURST:
+            self.width = max(BURST, self.width * 0.5 ** (idle / IDLE_HALF_LIFE))
+        if self.used * 2 > self.width:
+            self.width += GROWTH
+        if idle > 0:
+            self.at = now
+
+    def answer(self) -> None:
+        if self.used > 0:
+            self.used -= 1
+
+    def warm(self) -> None:
+        """The target has shown its limits, or what a call costs."""
+        self.step = STEP
+        self.width = max(self.width, BURST)
+
+    def reopen(self, round_trip: float) -> None:
+        """After a refusal, start again from one call."""
+        self.width, self.used = 1.0, 0.0
+        self.step = min(max(STEP, 3 * round_trip), 2.0)
+
+
+class Pace(Struct, omit_defaults=True):
+    """The rate of a provider that says nothing but 429.
+
+    It starts a little under the rate last measured, lingers near it, then climbs ever faster, and
+    only while callers are waiting for it.
+    """
+
+    base: float
+    burst: float = 1.0
+    paced: int = 0  # calls that it has spaced out since the last cut
+    due: float = 0.0  # when the calls so far will have been paid for
+
+    @property
+    def rate(self) -> float:
+        return self.base * (0.92 + 0.08 * (self.paced / max(12.0, 2 * self.base)) ** 3)
+
+    @property
+    def outgrown(self) -> bool:
+        return self.rate > 30 * self.base
+
+    def wait(self, calls: float, now: float) -> float:
+        wait = self.due + (calls - self.burst) / self.rate - now
+        return wait if wait > 1e-6 else 0.0
+
+    def take(self, calls: float, in_use: bool, now: float) -> None:
+        self.paced += in_use
+        self.due = max(self.due, now) + calls / self.rate
+
+    def cut(self, measured: float) -> float:
+        """The next base. What got through is exact for a bucket, and too low for a window."""
+        return max(measured, min(0.95 * self.rate, 1.1 * measured))

@@ -1,0 +1,149 @@
+"""The record kept for each gate."""
+
+from typing import Literal, Self
+
+from msgspec import Struct, field
+
+from proxy.core.demand import Demand
+from proxy.core.gauges import Bucket, Ledger
+from proxy.core.limits import DAY, Meter
+from proxy.core.pacing import Pace, Surge
+from proxy.core.records import Record
+from proxy.core.settings import HoldPolicy
+
+State = Literal["ready", "paused", "evicted", "down"]
+# limited: a quota; outage: failing or unreachable; broken: a bad key or no such model; manual: by hand.
+BlockKind = Literal["limited", "outage", "broken", "manual"]
+
+KEEP_LEARNED = 35 * DAY
+KEEP_IDLE = 600.0
+
+
+class Block(Struct, omit_defaults=True):
+    """Keeps calls from a gate until one trial call has passed."""
+
+    kind: BlockKind
+    reason: str
+    since: float
+    until: float  # when the next trial may go
+    resets_at: float | None = None  # the provider's own reset, plus slack
+    trials: int = 0
+
+    def state(self, policy: HoldPolicy, now: float) -> State:
+        if self.kind in ("outage", "broken"):
+            return "down"
+        if self.resets_at is None:
+            return "evicted"
+        slack = policy.slack if self.kind == "limited" else 0.0
+        return "paused" if self.resets_at - slack - now <= policy.evict_after else "evicted"
+
+
+class Flight(Struct, omit_defaults=True):
+    """One replica's calls under way. If it stops renewing them, they stop counting."""
+
+    expires: float
+    calls: int = 0
+    trials: int = 0
+    reserved: dict[str, float] = {}
+
+
+class Claim(Struct):
+    """The head of a queue that waits for this gate. Calls that rank after it must leave it room."""
+
+    replica: str
+    expires: float
+    since: float
+    demand: Demand
+
+
+class Learned(Struct, omit_defaults=True):
+    """A limit that the provider's headers told of."""
+
+    meter: Meter
+    seconds: float
+    bucket: Bucket
+    heard: int = 0  # the newest call whose headers were read
+    spare: float = 0.0  # left unused, for others who spend the same key
+
+
+class Plan(Struct):
+    seconds: float
+    used: float
+    resets_at: float | None
+
+
+class Quota(Record):
+    buckets: dict[str, Bucket] = {}
+    ledgers: dict[str, Ledger] = {}
+    flights: dict[str, Flight] = {}
+    claims: dict[str, Claim] = {}
+
+    block: Block | None = None
+    shut_until: float = 0.0
+    shut_reason: str = ""
+    failures: int = 0  # in a row
+    cleared_at: float = 0.0
+    unproven: bool = False  # its block has ended, and no real call has passed since
+
+    learned: dict[str, Learned] = {}
+    plans: dict[str, Plan] = {}
+    surge: Surge = field(default_factory=Surge)
+    pace: Pace | None = None
+    known: bool = False  # a reply has shown its limits, or what a call costs
+    heard_at: float = 0.0
+    sent: int = 0
+    sent_input: float = 0.0
+    sent_output: float = 0.0
+    # Refusals come in episodes: those of calls up to `cut` belong to the last one.
+    cut: int = 0
+    strikes: int = 0  # episodes in a row with nothing accepted between them
+    accepted: int = 0  # since `measured_from`
+    measured_from: float = 0.0
+    last_wait: float = 0.0
+
+    def calls(self, now: float) -> int:
+        return sum(flight.calls for flight in self.flights.values() if flight.expires > now)
+
+    def on_trial(self, now: float) -> bool:
+        return any(flight.trials for flight in self.flights.values() if flight.expires > now)
+
+    def reserved(self, name: str, now: float) -> float:
+        return sum(flight.reserved.get(name, 0.0) for flight in self.flights.values() if flight.expires > now)
+
+    def restart(self) -> None:
+        self.flights.clear()
+        self.claims.clear()
+
+    def is_spent(self, now: float) -> bool:
+        last = max(self.heard_at, self.surge.at, self.shut_until, self.block.until if self.block else 0.0)
+        valuable = self.learned or self.pace or self.plans or (self.block and self.block.kind == "limited")
+        return not (
+            now - last < (KEEP_LEARNED if valuable else DAY if self.block or self.unproven else KEEP_IDLE)
+            or self.calls(now)
+            or any(bucket.used_at(now) for bucket in self.buckets.values())
+            or any(ledger.used_at(now) for ledger in self.ledgers.values())
+        )
+
+    def rejoin(self, local: Self, base: Self, replica: str, lost: bool, now: float) -> None:
+        # A bucket that ran alone was charged for the whole fleet, so the emptier one is the truer.
+        for name, bucket in local.buckets.items():
+            if name not in self.buckets or bucket.used_at(now) > self.buckets[name].used_at(now):
+                self.buckets[name] = bucket
+        for name, ledger in local.ledgers.items():
+            self.ledgers.setdefault(name, Ledger()).rejoin(ledger, base.ledgers.get(name, Ledger()), lost)
+        if local.heard_at > self.heard_at:
+            self.learned, self.plans, self.pace = local.learned, local.plans, local.pace
+            self.known, self.heard_at, self.surge = local.known, local.heard_at, local.surge
+        self.sent = max(self.sent, local.sent)
+
+        self.flights.pop(replica, None)
+        for name, flight in local.flights.items():
+            if name == replica or (lost and name not in self.flights):
+                self.flights[name] = flight
+        self.claims = {name: claim for name, claim in self.claims.items() if claim.replica != replica}
+
+        if local.shut_until > self.shut_until:
+            self.shut_until, self.shut_reason = local.shut_until, local.shut_reason
+        self.cleared_at = max(self.cleared_at, local.cleared_at)
+        standing = [block for block in (self.block, local.block) if block and block.since >= self.cleared_at]
+        self.block = max(standing, key=lambda block: block.until, default=None)

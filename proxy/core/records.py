@@ -1,0 +1,87 @@
+"""Named records, and the one function that changes them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Protocol, Self, TypeVar
+
+from msgspec import Struct
+
+
+class Record(Struct, tag=True, omit_defaults=True):
+    def restart(self) -> None:
+        """Forget what belonged to a process that is gone."""
+
+    def is_spent(self, now: float) -> bool:
+        """Whether nothing in it matters any more."""
+        return False
+
+    def rejoin(self, local: Self, base: Self, replica: str, lost: bool, now: float) -> None:
+        """Take in what `replica` did alone: it last saw `base` here, and made `local` of it.
+
+        `lost` says that the shared store has forgotten things, so that `base` must be taken in too.
+        """
+        raise NotImplementedError
+
+
+R = TypeVar("R", bound=Record)
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Seat(Struct, frozen=True):
+    """Who is making a step."""
+
+    replica: str = ""
+    lease: float = math.inf  # how long what it holds outlives its last sign of life
+    share: int = 1  # cut off from the others, each of N replicas gets 1/N of everything
+    index: int = 0  # its place among those N
+
+
+class Records:
+    """The records as a step sees them, with a note of what it changed."""
+
+    __slots__ = ("changed", "current", "seat", "urgent")
+
+    def __init__(self, current: dict[str, Record], seat: Seat) -> None:
+        self.current = current
+        self.seat = seat
+        self.changed: set[str] = set()
+        self.urgent = False  # the change must be stored before anyone acts on it
+
+    def read(self, name: str, kind: type[R]) -> R | None:
+        return self.current.get(name)  # type: ignore[return-value]
+
+    def edit(self, name: str, kind: type[R]) -> R:
+        self.changed.add(name)
+        record = self.current.get(name)
+        if record is None:
+            record = self.current[name] = kind()
+        return record  # type: ignore[return-value]
+
+    def drop(self, name: str) -> None:
+        self.changed.add(name)
+        self.current.pop(name, None)
+
+    def names(self, kind: type[Record]) -> list[str]:
+        return [name for name, record in self.current.items() if isinstance(record, kind)]
+
+
+class Operation(Protocol[T_co]):
+    """Depends on nothing but its fields and arguments: a store may run it again on newer records."""
+
+    def apply(self, records: Records, now: float) -> T_co: ...
+
+
+def step(records: Records, operations: Iterable[Operation[Any]], now: float) -> list[Any]:
+    return [operation.apply(records, now) for operation in operations]
+
+
+class Sweep(Struct):
+    """Drops those of the named records that no longer matter."""
+
+    names: list[str]
+
+    def apply(self, records: Records, now: float) -> None:
+        for name in self.names:
+            record = records.read(name, Record)
+            if record is not None and record.is_spent(now):
+                records.drop(name)
