@@ -61,6 +61,7 @@ _ALL = (
         charging="reserved",
         cache_reads_count=False,
         price_id="groq",
+        request_period=86400.0,
     ),
     Preset(
         name="openrouter",
@@ -99,6 +100,7 @@ _ALL = (
         key_variables=("TOGETHER_API_KEY",),
         wire=_CLASSIC,
         price_id="together",
+        request_period=1.0,
     ),
     Preset(
         name="fireworks",

@@ -10,6 +10,17 @@ from proxy.core.wire import Wire
 
 Probe = Literal["models", "completion", "off"]
 
+# What a reply shows by its headers or its figures, where no code or wording would.
+Sign = Literal[
+    "plan_spent",  # a subscription's window is used up
+    "model_plan_spent",  # only a window of this one model is
+    "zero_limit",  # a header gives a limit of 0
+    "cap_spent",  # a header shows nothing left of a limit of an hour or longer
+    "over_limit",  # the call alone asks for more than the whole limit
+    "short_wait",  # the reply names a wait of a minute or less
+    "long_wait",  # of an hour or more
+]
+
 
 class Rule(Struct, frozen=True, kw_only=True):
     """Gives its verdict to a failed reply that meets every condition that is set."""
@@ -21,6 +32,10 @@ class Rule(Struct, frozen=True, kw_only=True):
     match: str | None = None  # a regular expression, searched in the error's text in any letter case
     wait: float | None = None  # used when the reply names none
     scope: Scope | None = None
+    sign: Sign | None = None
+    # `never`: the reply's wait is ignored. `midnight`: unless the reply names a long wait.
+    resets: Literal["as_named", "never", "midnight"] = "as_named"
+    timezone: str | None = None  # of midnight and of times that name no zone, in place of the preset's
 
 
 class Preset(Struct, frozen=True, kw_only=True):
@@ -38,3 +53,4 @@ class Preset(Struct, frozen=True, kw_only=True):
     probe: Probe = "models"
     probe_path: str = "models"  # a free GET, under the base URL
     price_id: str | None = None  # its name in the price library
+    request_period: float = 60.0  # seconds, of a request limit whose header names no period

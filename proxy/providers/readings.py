@@ -1,0 +1,166 @@
+"""What a reply's rate-limit headers say.
+
+This runs on every reply. A provider sends the same header names each time, so the names are sorted out
+once, into a cached layout, and only the values are read again.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from msgspec import Struct
+
+from proxy.core.limits import CALENDAR_SECONDS, DAY, HOUR, Meter
+from proxy.core.verdict import PlanReading, Reading
+from proxy.providers.times import parse_number, parse_reset
+from proxy.providers.types import Preset
+
+MINUTE = 60.0
+
+_ROLE = "(?P<role>limit|remaining|reset|renewalperiod)"
+_COUNTER_NAMES = (
+    re.compile(rf"(?:x-)?rate-?limit-{_ROLE}(?:-(?P<subject>.+))?"),
+    re.compile(rf"anthropic-ratelimit-(?P<subject>requests|(?:input-|output-)?tokens)-{_ROLE}"),
+)
+_WINDOW_NAMES = (
+    re.compile(r"anthropic-ratelimit-unified-(?P<subject>\d{1,3}[hd])-(?P<role>status|utilization|reset)"),
+    re.compile(r"x-codex-(?P<subject>primary|secondary)-(?P<role>.+)"),
+)
+_METERS: dict[str, Meter] = {
+    "": "requests",
+    "req": "requests",
+    "requests": "requests",
+    "tokens": "tokens",
+    "project-tokens": "tokens",
+    "input-tokens": "input",
+    "output-tokens": "output",
+    "tokens-prompt": "input",
+    "tokens-generated": "output",
+}
+_PERIODS = {"second": 1.0, "minute": MINUTE, "hour": HOUR, **{str(k): v for k, v in CALENDAR_SECONDS.items()}}
+_IETF_PARAMETER = re.compile(r";\s?(\w{1,8})=([^;]{0,64})")
+
+
+class _Counter(Struct, frozen=True):
+    """The names of the headers that describe one limit."""
+
+    meter: Meter
+    seconds: float
+    remaining: str
+    limit: str | None
+    reset: str | None
+    period: str | None
+
+
+class _Layout(Struct, frozen=True):
+    counters: tuple[_Counter, ...]
+    windows: tuple[tuple[str, dict[str, str]], ...]  # each plan window, and its headers by role
+    ietf: bool
+    may_repeat: bool  # two readings could share a meter and a period
+
+
+def read_limits(
+    headers: Mapping[str, str], now: float, preset: Preset, *, keep_zero: bool = False
+) -> list[Reading | PlanReading]:
+    """At most one reading for each meter and period: the one with the least left.
+
+    A limit of 0 is no rate to learn, and is left out unless `keep_zero` is set.
+    """
+    layout = _layout(tuple(headers), preset.request_period)
+    if layout is None:
+        return []
+    readings: list[Reading | PlanReading] = []
+    for counter in layout.counters:
+        remaining = parse_number(headers[counter.remaining])
+        limit = parse_number(headers[counter.limit]) if counter.limit else None
+        if remaining is None or (limit == 0 and not keep_zero):
+            continue
+        reset = parse_reset(headers[counter.reset], now) if counter.reset else None
+        period = parse_number(headers[counter.period]) if counter.period else None
+        readings.append(Reading(counter.meter, period or counter.seconds, limit, remaining, reset))
+    if layout.ietf:
+        readings += (r for r in _ietf(headers, now) if keep_zero or r.limit != 0)
+    for subject, names in layout.windows:
+        if window := _window(subject, {role: headers[name] for role, name in names.items()}, now):
+            readings.append(window)
+    return _tightest(readings) if layout.may_repeat else readings
+
+
+@lru_cache(maxsize=256)
+def _layout(names: tuple[str, ...], request_period: float) -> _Layout | None:
+    groups = _group(names, _COUNTER_NAMES)
+    if "input-tokens" in groups or "output-tokens" in groups:
+        groups.pop("tokens", None)  # it only repeats the tighter of the two
+    counters = []
+    for subject, roles in groups.items():
+        stem, _, suffix = subject.rpartition("-")
+        meter = _METERS.get(stem if suffix in _PERIODS else subject)
+        if meter and "remaining" in roles:
+            seconds = _PERIODS.get(suffix, request_period if meter == "requests" else MINUTE)
+            others = (roles.get(role) for role in ("limit", "reset", "renewalperiod"))
+            counters.append(_Counter(meter, seconds, roles["remaining"], *others))
+    windows = tuple(_group(names, _WINDOW_NAMES).items())
+    ietf = any(name.lower() == "ratelimit" for name in names)
+    if not (counters or windows or ietf):
+        return None
+    distinct = len({counter.meter for counter in counters}) == len(counters)
+    return _Layout(tuple(counters), windows, ietf, may_repeat=ietf or len(windows) > 1 or not distinct)
+
+
+def _group(names: tuple[str, ...], patterns: tuple[re.Pattern[str], ...]) -> dict[str, dict[str, str]]:
+    groups: dict[str, dict[str, str]] = {}
+    for name in names:
+        for pattern in patterns:
+            if found := pattern.fullmatch(name.lower()):
+                groups.setdefault(found["subject"] or "", {})[found["role"]] = name
+    return groups
+
+
+def _window(subject: str, values: dict[str, str], now: float) -> PlanReading | None:
+    if subject[0].isdigit():
+        seconds = int(subject[:-1]) * (HOUR if subject[-1] == "h" else DAY)
+        used = parse_number(values.get("utilization", ""))
+        if values.get("status", "").lower() == "rejected":
+            used = max(1.0, used or 0.0)
+    else:
+        seconds = (parse_number(values.get("window-minutes", "")) or 0.0) * MINUTE
+        percent = parse_number(values.get("used-percent", ""))
+        used = None if percent is None else percent / 100
+    if used is None or not seconds:
+        return None
+    reset = values.get("reset") or values.get("reset-after-seconds") or values.get("reset-at", "")
+    return PlanReading(seconds, used, parse_reset(reset, now))
+
+
+def _ietf(headers: Mapping[str, str], now: float) -> list[Reading]:
+    policies = _ietf_items(headers, "ratelimit-policy")
+    readings = []
+    for name, state in _ietf_items(headers, "ratelimit").items():
+        policy = policies.get(name, {})
+        meter = _METERS.get(policy.get("qu", "").strip('"'))
+        remaining = parse_number(state.get("r", ""))
+        if meter and remaining is not None:
+            seconds = parse_number(policy.get("w", "")) or MINUTE
+            limit = parse_number(policy.get("q", ""))
+            readings.append(Reading(meter, seconds, limit, remaining, parse_reset(state.get("t", ""), now)))
+    return readings
+
+
+def _ietf_items(headers: Mapping[str, str], wanted: str) -> dict[str, dict[str, str]]:
+    field = ",".join(value for name, value in headers.items() if name.lower() == wanted)  # may be repeated
+    return {
+        item.partition(";")[0].strip(' "'): dict(_IETF_PARAMETER.findall(item))
+        for item in field.split(",")[:32]
+    }
+
+
+def _tightest(readings: list[Reading | PlanReading]) -> list[Reading | PlanReading]:
+    kept: dict[tuple[str, float], tuple[float, Reading | PlanReading]] = {}
+    for reading in readings:
+        if isinstance(reading, Reading):
+            key, left = (str(reading.meter), reading.seconds), reading.remaining
+        else:
+            key, left = ("plan", reading.seconds), -reading.used
+        if key not in kept or left < kept[key][0]:
+            kept[key] = left, reading
+    return [reading for _, reading in kept.values()]

@@ -1,0 +1,279 @@
+"""The built-in verdict rules, the most specific first.
+
+An error of most statuses can quote the caller's prompt. So wording that would shut a target is searched
+freely only under statuses that refuse an account, and elsewhere must open the message (`\\A`).
+Every repeat is bounded or anchored, which keeps a search linear.
+"""
+
+from proxy.providers.failure import UNSTATED
+from proxy.providers.types import Rule
+
+_LIMITED = (429, UNSTATED)
+_REFUSED = (402, 403, 412, *_LIMITED)
+
+
+def _any(*patterns: str) -> str:
+    return f"(?:{'|'.join(patterns)})"
+
+
+def _codes(words: str) -> tuple[str, ...]:
+    return tuple(words.split())
+
+
+_SHORT_PERIOD = _any(
+    r"per[ _-]?(?:min|sec)", r"\b(?:[rt]p[ms]|[io]tpm|qp[ms])\b", r"/ ?(?:min|sec)", "每分钟"
+)
+_LONG_PERIOD = _any(
+    r"per[ _-]?(?:hour|day|week|month)",
+    r"hourly|daily|weekly|monthly|\b[rt]p[hd]\b|for (?:today|the day|this month)",
+    r"\b\d{1,3}[ -](?:hour|day)s? (?:usage|limit|quota|window)|每日|每周|每月|今日",
+)
+_NO_MONEY = _any(
+    r"insufficient[ _](?:account )?(?:balance|credit|fund)",
+    r"(?:balance|credits?|funds) (?:is |are |has been |have been )?"
+    r"(?:too low|insufficient|not enough|depleted|exhausted|used up)",
+    r"(?:out of|no|not enough|used all(?: available| your| of your)?) (?:remaining )?(?:credits|funds)",
+    r"(?:does not|doesn't|don't) have (?:any|enough) credits",
+    r"(?:spend(?:ing)?|budget|billing|credit) (?:hard )?(?:limit|cap)\b",
+    r"budget (?:has been |is )?(?:exceeded|exhausted)|key limit exceeded|payment required",
+    r"account .{0,80}?(?:suspended|in arrears|overdue)|余额不足|欠费",
+)
+_PLAN_SPENT = _any(
+    r"(?:reached|hit|exceeded) (?:your|the) [^.\n]{0,40}?usage limit",
+    r"usage (?:limits?|quota) (?:has been |is )?(?:reached|exceeded|exhausted)|使用上限",
+)
+_TOO_LONG = _any(
+    r"(?:prompt|input|request|message|conversation)s? (?:is |are |was )?too (?:long|large)",
+    r"(?:exceed|longer than|larger than|greater than|beyond)[^\n]{0,60}?"
+    r"(?:context|max(?:imum)?[ _]model[ _]len|token limit|maximum number of tokens)",
+    r"context (?:length|window|size|limit)[^\n]{0,30}?(?:exceeded|is only)",
+    r"maximum (?:context|prompt|input) (?:length|size)|too large for model|reduce the length of",
+    r"too many input tokens|input length should be|payload size exceeds",
+    r"tokens \+ `?max_new_tokens`? must be",
+)
+_BAD_KEY = _any(
+    r"(?:incorrect|invalid|missing|expired|wrong) (?:x-)?api[ _-]?key",
+    r"api[ _-]?key (?:\w{1,12} ){0,4}?(?:not valid|invalid|expired|revoked|disabled|leaked|blocked|not found)",
+    r"(?:organization|account|key) has been (?:disabled|deactivated)",
+    r"authentication fail|security token [^\n]{0,40}?(?:invalid|expired)",
+)
+_NO_MODEL = _any(
+    r"(?:the )?(?:requested |publisher |provided )?model(?:s/| |: )(?:\S{1,200} )?"
+    r"(?:(?:does )?not exist|(?:is |was )?not found|is invalid|has been (?:decommissioned|retired|removed))",
+    r"(?:invalid|unknown|no such) model(?: id| name)?(?:[:,.]|\n|$| ['\"`])|unable to access model",
+    r"\S{1,200} is not a valid model|no endpoints found for ",
+)
+_BUSY = _any(
+    r"overloaded|high demand|(?:at|over|no|out of|insufficient) capacity|capacity (?:exceeded|exhausted)",
+    r"(?:server|service|system|model|engine)s? (?:is |are )?(?:currently |too )?busy|high traffic",
+    r"\Aresource exhausted[.,] please try again",
+)
+
+_QUOTA_CODE = Rule(name="no-quota", kind="exhausted", scope="key", code=("insufficient_quota",))
+_ZAI_WINDOWS = _codes("1308 1310 1316 1317 1318 1319 1320 1321")
+
+COMMON: tuple[Rule, ...] = (
+    Rule(name="redirect", kind="overloaded", status=tuple(range(300, 400))),
+    # Codes that mean one thing everywhere.
+    Rule(name="in-flight-budget", kind="throttled", code=("in_flight_budget_exhausted",)),
+    Rule(
+        name="no-money",
+        kind="exhausted",
+        scope="key",
+        code=_codes(
+            "credit_balance_exhausted billing_not_active billing_error billing_hard_limit_reached"
+            " organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded"
+            " organization_usage_limit_exceeded enforced_spend_limit_reached contract_spend_limit_reached"
+            " linked_organization_spend_limit_reached blocked_api_access exceeded_current_quota_error"
+            " insufficient_balance insufficient_credits insufficient_user_quota budget_exceeded arrearage"
+            " billing_disabled openrouter_guardrail_budget"
+        ),
+    ),
+    Rule(name="model-plan-window", kind="exhausted", status=_LIMITED, sign="model_plan_spent"),
+    Rule(name="plan-window", kind="exhausted", scope="key", status=_LIMITED, sign="plan_spent"),
+    Rule(name="plan-limit", kind="exhausted", scope="key", code=("usage_limit_reached",)),
+    Rule(name="not-in-plan", kind="exhausted", code=("usage_not_included",), resets="never"),
+    # Some servers give this code to a brief throttle, and say so by the wait or the period.
+    Rule(name="brief-quota", kind="throttled", code=_QUOTA_CODE.code, sign="short_wait"),
+    Rule(name="minute-quota", kind="throttled", code=_QUOTA_CODE.code, match=_SHORT_PERIOD),
+    _QUOTA_CODE,
+    Rule(
+        name="too-large",
+        kind="too_large",
+        code=_codes("context_length_exceeded request_too_large exceed_context_size_error payload_too_large"),
+    ),
+    Rule(
+        name="bad-key",
+        kind="unauthorized",
+        code=_codes("invalid_api_key api_key_invalid api_key_expired account_deactivated"),
+    ),
+    Rule(
+        name="no-model",
+        kind="model_missing",
+        code=_codes(
+            "model_not_found deploymentnotfound invalid_model unknown_model model_decommissioned"
+            " model_not_available"
+        ),
+    ),
+    Rule(
+        name="capacity",
+        kind="overloaded",
+        code=_codes(
+            "overloaded_error server_is_overloaded engine_overloaded_error capacity_exhausted nocapacity"
+            " service_tier_capacity_exceeded queue_exceeded"
+        ),
+    ),
+    # A router's upstream speaks of the router's account there, not of this one.
+    Rule(name="upstream-throttle", kind="throttled", status=(429,), match=r"\Aprovider returned error"),
+    Rule(name="upstream-refusal", kind="overloaded", status=(401, 402), match=r"\Aprovider returned error"),
+    # A call that no wait will make fit.
+    Rule(name="zero-limit", kind="exhausted", status=_LIMITED, sign="zero_limit", resets="never"),
+    Rule(
+        name="zero-limit-wording",
+        kind="exhausted",
+        status=_LIMITED,
+        match=r"(?<!remaining )\blimit:? 0(?![.,]?\d)",
+        resets="never",
+    ),
+    Rule(name="above-the-limit", kind="too_large", status=_LIMITED, sign="over_limit"),
+    Rule(name="request-too-large", kind="too_large", status=_LIMITED, match=r"\Arequest too large"),
+    Rule(name="can-only-afford", kind="too_large", status=(402,), match=r"can only afford [1-9]"),
+    Rule(
+        name="azure-above-tpm",
+        kind="too_large",
+        status=_LIMITED,
+        match=r"token rate limit of your current [^\n]{0,80}?retry after 86400 seconds",
+    ),
+    Rule(name="firewall", kind="overloaded", status=(403,), match=r"<html|cloudflare|\Aerror code: 10\d\d"),
+    Rule(
+        name="moderation",
+        kind="bad_request",
+        status=(403,),
+        match=r"moderation|flagged|guardrail|\Arequest blocked|(?:content|usage) (?:polic|guideline|filter)",
+    ),
+    # Which limit it was. Only Google's quota id tells a day from a minute, and its delay fits neither.
+    Rule(
+        name="google-daily-quota",
+        kind="exhausted",
+        code=("resource_exhausted",),
+        match=r"perday|per_day|per day|daily",
+        resets="midnight",
+        timezone="America/Los_Angeles",
+    ),
+    Rule(
+        name="zai-window",
+        kind="exhausted",
+        scope="key",
+        code=_ZAI_WINDOWS,
+        match=r"\d\d \d\d:\d\d:\d\d",
+        timezone="Asia/Shanghai",
+    ),
+    Rule(
+        name="concurrency",
+        kind="throttled",
+        status=_REFUSED,
+        match=rf"\A(?:(?!{_LONG_PERIOD})[^.])*?(?:concurren|in-flight|simultaneous|并发)",
+    ),
+    # The first period named is the one that was hit: a later one is an offer of more.
+    Rule(
+        name="short-period",
+        kind="throttled",
+        status=_REFUSED,
+        match=rf"(?s)\A(?:(?!{_LONG_PERIOD}|{_NO_MONEY}).)*?{_SHORT_PERIOD}",
+    ),
+    Rule(
+        name="brief-rate-limit",
+        kind="throttled",
+        status=_LIMITED,
+        sign="short_wait",
+        match=rf"\A(?=[^.\n]{{0,100}}rate limit)(?!.*(?:{_LONG_PERIOD}|{_BUSY}))",
+    ),
+    Rule(name="no-money-wording", kind="exhausted", scope="key", status=_REFUSED, match=_NO_MONEY),
+    Rule(
+        name="no-money-opening",
+        kind="exhausted",
+        scope="key",
+        match=r"\A(?:your credit balance is too low|you have reached your specified [\w ]{0,20}usage limit"
+        r"|insufficient (?:account )?(?:balance|credit|fund)|you(?:'re| are) out of (?:extra usage|credits)"
+        r"|billing hard limit)",
+    ),
+    Rule(name="plan-wording", kind="exhausted", scope="key", status=_REFUSED, match=_PLAN_SPENT),
+    Rule(name="capacity-wording", kind="overloaded", status=_LIMITED, match=_BUSY),
+    # A limit that refills steadily shows its sums, and its wait is true. Any other short wait is boilerplate.
+    Rule(
+        name="long-period-short-wait",
+        kind="exhausted",
+        status=_REFUSED,
+        sign="short_wait",
+        match=rf"\A(?!.*\bused:? \d).*?{_LONG_PERIOD}",
+        resets="never",
+    ),
+    Rule(name="long-period", kind="exhausted", status=_REFUSED, match=_LONG_PERIOD),
+    Rule(name="cap-spent", kind="exhausted", status=_LIMITED, sign="cap_spent"),
+    Rule(name="long-wait", kind="exhausted", status=(429,), sign="long_wait"),
+    # Wording for the rest.
+    Rule(
+        name="too-large-wording",
+        kind="too_large",
+        status=(400, 403, 422, 500, UNSTATED),
+        match=_TOO_LONG,
+    ),
+    Rule(name="bad-key-wording", kind="unauthorized", status=(403, UNSTATED), match=_BAD_KEY),
+    Rule(name="bad-key-opening", kind="unauthorized", status=(400,), match=rf"\A(?:this |your )?{_BAD_KEY}"),
+    Rule(name="no-model-opening", kind="model_missing", status=(400, 404, UNSTATED), match=rf"\A{_NO_MODEL}"),
+    Rule(name="no-model-named", kind="model_missing", status=(404,), match=r"\Amodel: \S"),
+    Rule(
+        name="throttle-wording",
+        kind="throttled",
+        status=(403, UNSTATED),
+        match=r"rate[ _-]?limit|too many requests|throttl",
+    ),
+    Rule(
+        name="quota-wording", kind="exhausted", status=(403,), match=r"quota (?:is )?(?:exceeded|exhausted)"
+    ),
+    Rule(name="key-lacks-scope", kind="unauthorized", scope="model", status=(401,), match="missing scopes"),
+    # The status alone. A bare 403 may be about one model or one endpoint, so it shuts no more than that.
+    Rule(name="status-401", kind="unauthorized", status=(401,)),
+    Rule(name="status-402", kind="exhausted", scope="key", status=(402,)),
+    Rule(name="status-403", kind="unauthorized", scope="model", status=(403,)),
+    Rule(name="status-413", kind="too_large", status=(413,)),
+    Rule(name="status-429", kind="throttled", status=(429,)),
+    Rule(name="status-transient", kind="overloaded", status=(407, 408, 421, 424, 425, 498, 499)),
+    Rule(name="status-4xx", kind="bad_request", status=tuple(range(400, 500))),
+    Rule(name="server-error", kind="overloaded"),
+)
+
+# What would be wrong for another provider: bare numbers, and statuses with a meaning of their own.
+BY_PRESET: dict[str, tuple[Rule, ...]] = {
+    "openai": (_QUOTA_CODE,),
+    "fireworks": (
+        Rule(name="fireworks-suspended", kind="exhausted", scope="key", status=(412,)),
+        Rule(name="fireworks-auth", kind="unauthorized", status=(403,), match=r"\Aunauthorized"),
+    ),
+    "mistral": (
+        Rule(name="mistral-capacity", kind="overloaded", code=("3505",)),
+        Rule(name="mistral-no-model", kind="model_missing", code=("1500",)),
+    ),
+    "zai": (
+        Rule(name="zai-balance", kind="exhausted", scope="key", code=("1113",)),
+        Rule(name="zai-window", kind="exhausted", scope="key", code=_ZAI_WINDOWS),
+        Rule(name="zai-too-long", kind="too_large", code=("1261",)),
+        Rule(name="zai-capacity", kind="overloaded", code=("1305",)),
+        Rule(name="zai-throttle", kind="throttled", code=("1302", "1303")),
+    ),
+    "minimax": (
+        Rule(name="minimax-balance", kind="exhausted", scope="key", code=("1008",)),
+        Rule(name="minimax-window", kind="exhausted", scope="key", code=("2056",)),
+        Rule(
+            name="minimax-quoted-code",
+            kind="exhausted",
+            scope="key",
+            status=(429, 500),
+            match=r"\((?:1008|2056)\)",
+        ),
+        Rule(name="minimax-throttle", kind="throttled", code=("1002",)),
+        Rule(name="minimax-bad-key", kind="unauthorized", code=("1004", "2049")),
+        Rule(name="minimax-too-long", kind="too_large", code=("1039",)),
+        Rule(name="minimax-bad-request", kind="bad_request", code=("1026", "1027", "2013")),
+    ),
+}
