@@ -24,8 +24,14 @@ def percentile(values: Iterable[float], share: float) -> float | None:
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)] if ordered else None
 
 
-def figure(value: float | None, form: str, unit: str = "") -> str:
-    return "" if value is None else f"{value:{form}}{unit}"
+def added(through: Iterable[float], direct: Iterable[float], share: float) -> float | None:
+    """The latency that a gateway adds, at one percentile."""
+    slow, fast = percentile(through, share), percentile(direct, share)
+    return None if slow is None or fast is None else slow - fast
+
+
+def figure(value: float | None, form: str, unit: str = "", *, scale: float = 1) -> str:
+    return "" if value is None else f"{value * scale:{form}}{unit}"
 
 
 def new_table(title: str, labels: Sequence[str], figures: Sequence[str] = ()) -> Table:
@@ -54,4 +60,4 @@ def publish(folder: Path, tables: Sequence[Table], results: object) -> None:
     machine = {"platform": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version()}
     document = {"arguments": sys.argv[1:], "machine": machine, "results": results}
     (folder / "results.json").write_bytes(msgspec.json.encode(document))
-    terminal().print(f"Results are in {folder}", soft_wrap=True)
+    print(f"Results are in {folder}")

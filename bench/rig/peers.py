@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import yaml
 
 from bench.rig.plan import KEY, Endpoint, Gateway, Plan, Site, Upstream
 from bench.rig.process import RigError, answers, free_port, spawn
-from bench.rig.redis_server import redis_server
 
 Json = dict[str, Any]
 
@@ -23,13 +23,11 @@ TENSORZERO_MAIN = """
 import signal, sys
 from tensorzero.tensorzero import _start_http_gateway
 gateway = _start_http_gateway(
-    config_file=sys.argv[1], clickhouse_url=None, postgres_url=None, valkey_url=sys.argv[2] or None,
-    async_setup=False,
+    config_file=sys.argv[1], clickhouse_url=None, postgres_url=None, valkey_url=None, async_setup=False
 )
 print("listening at", gateway.base_url, flush=True)
 signal.pause()
 """
-TENSORZERO_RESOURCES = {"rpm": "model_inferences", "tpm": "tokens"}
 LITELLM_LIMITS = {"rpm": "rpm", "tpm": "tpm", "concurrency": "max_parallel_requests"}
 LITELLM_VARIABLES = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -64,13 +62,8 @@ async def tensorzero(plan: Plan, site: Site) -> AsyncIterator[Gateway]:
         found = re.search(r"listening at (\S+)\n", log.read_text(errors="replace"))
         return found[1] if found else ""
 
-    async with AsyncExitStack() as stack:
-        store = (
-            await stack.enter_async_context(redis_server(site.folder)) if "rate_limiting" in config else None
-        )
-        python = require(site.peers, "tensorzero")
-        command = [python, "-c", TENSORZERO_MAIN, str(file), store.url if store else ""]
-        child = await stack.enter_async_context(spawn(command, log, variables={"KEY": KEY}, core=site.core))
+    command = [require(site.peers, "tensorzero"), "-c", TENSORZERO_MAIN, str(file)]
+    async with spawn(command, log, variables={"KEY": KEY}, core=site.core) as child:
         ready_after = await child.until(address)
         url, endpoints = await address(), {}
         for name, route in plan.routes.items():
@@ -81,6 +74,7 @@ async def tensorzero(plan: Plan, site: Site) -> AsyncIterator[Gateway]:
 
 
 def _tensorzero_config(plan: Plan) -> Json:
+    """Its own rate limits are left off: a call that they refuse is not retried, so it delivers fewer."""
     config: Json = {
         "gateway": {"disable_pseudonymous_usage_analytics": True, "observability": {"enabled": False}},
         "models": {},
@@ -96,8 +90,6 @@ def _tensorzero_config(plan: Plan) -> Json:
             retries = {"num_retries": RETRIES, "max_delay_s": RETRY_CAP}
             variant = {"type": "chat_completion", "model": name, "retries": retries}
             config["functions"][name] = {"type": "chat", "variants": {"only": variant}}
-    if plan.tuned_for == "delivery" and (rules := list(_tensorzero_rules(plan))):
-        config["rate_limiting"] = {"rules": rules}
     return config
 
 
@@ -116,14 +108,6 @@ def _tensorzero_provider(target: Upstream, plan: Plan) -> Json:
     return provider
 
 
-def _tensorzero_rules(plan: Plan) -> Iterator[Json]:
-    for upstream in plan.upstreams:
-        for name, resource in TENSORZERO_RESOURCES.items():
-            if amount := upstream.limits.get(name):
-                bucket = {"capacity": amount, "refill_rate": max(1, amount // 60)}
-                yield {"always": True, f"{resource}_per_second": bucket}
-
-
 def _toml(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{json.dumps(name)} = {_toml(item)}" for name, item in value.items()) + "}"
@@ -136,7 +120,8 @@ def _toml(value: object) -> str:
 async def litellm(plan: Plan, site: Site) -> AsyncIterator[Gateway]:
     port, file = free_port(), site.file(".yaml")
     file.write_text(yaml.safe_dump(_litellm_config(plan)))
-    root = f"http://127.0.0.1:{port}"
+    root, key = f"http://127.0.0.1:{port}", f"sk-{secrets.token_hex(24)}"
+    variables = LITELLM_VARIABLES | {"LITELLM_MASTER_KEY": key}  # it does not start without one
     command = [
         require(site.peers, "litellm"),
         "--config",
@@ -146,9 +131,11 @@ async def litellm(plan: Plan, site: Site) -> AsyncIterator[Gateway]:
         "--port",
         str(port),
     ]
-    async with spawn(command, site.file(".log"), variables=LITELLM_VARIABLES, core=site.core) as child:
+    async with spawn(command, site.file(".log"), variables=variables, core=site.core) as child:
         ready_after = await child.until(lambda: answers(f"{root}/health/liveliness"))
-        yield Gateway({name: Endpoint(f"{root}/v1", name) for name in plan.routes}, child, root, ready_after)
+        yield Gateway(
+            {name: Endpoint(f"{root}/v1", name, key) for name in plan.routes}, child, root, ready_after
+        )
 
 
 def _litellm_config(plan: Plan) -> Json:
@@ -165,7 +152,7 @@ def _litellm_config(plan: Plan) -> Json:
         router = {"num_retries": RETRIES, "fallbacks": fallbacks, "context_window_fallbacks": fallbacks}
         if any(upstream.limits for upstream in plan.upstreams):
             router["optional_pre_call_checks"] = ["enforce_model_rate_limits"]
-    return {"model_list": models, "router_settings": router, "litellm_settings": {"telemetry": False}}
+    return {"model_list": models, "router_settings": router}
 
 
 def _litellm_parameters(target: Upstream, plan: Plan, *, last: bool) -> Json:

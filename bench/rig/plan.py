@@ -69,7 +69,7 @@ class Plan:
 
     @property
     def upstreams(self) -> list[Upstream]:
-        named = {target.name: target for route in self.routes.values() for target in route.targets}
+        named = {(each.name, each.model): each for route in self.routes.values() for each in route.targets}
         return list(named.values())
 
 
@@ -90,6 +90,7 @@ class Site:
 class Endpoint:
     url: str  # ends in /v1
     model: str
+    key: str = KEY
 
 
 @dataclass(frozen=True)
@@ -98,3 +99,8 @@ class Gateway:
     child: Child | None = None  # None when calls go straight to the provider
     root: str = ""
     ready_after: float = 0.0
+
+    @property
+    def process(self) -> Child:
+        assert self.child, "a direct call goes through no process"
+        return self.child

@@ -11,7 +11,7 @@ import httpx2
 import openai
 
 from bench.provider import SimProvider
-from bench.rig.plan import KEY, Api, Endpoint
+from bench.rig.plan import Api, Endpoint
 
 # The SDKs' connection pool slows with the square of its size, so a herd is spread over many clients.
 CALLS_PER_CLIENT = 8
@@ -45,7 +45,7 @@ class Callers:
                 await self.answer(Endpoint(sim.url, "sim"), ask)
 
     async def answer(self, endpoint: Endpoint, ask: Ask) -> str:
-        client: dict[str, Any] = {"api_key": KEY, "http_client": self._http_client()}
+        client: dict[str, Any] = {"api_key": endpoint.key, "http_client": self._http_client()}
         if ask.timeout:
             client["timeout"] = ask.timeout
         call: dict[str, Any] = {"model": endpoint.model}

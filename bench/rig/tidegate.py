@@ -34,7 +34,7 @@ async def serve(
 def configuration(plan: Plan, site: Site) -> Json:
     config: Json = {
         "state": plan.redis or str(site.file(".db")),
-        "providers": {upstream.name: _provider(upstream) for upstream in plan.upstreams},
+        "providers": _providers(plan.upstreams),
         "routes": {
             name: {
                 "targets": [f"{target.name}/{target.model}" for target in route.targets],
@@ -50,13 +50,15 @@ def configuration(plan: Plan, site: Site) -> Json:
     return config
 
 
-def _provider(upstream: Upstream) -> Json:
-    provider: Json = {"base_url": upstream.url, "keys": [KEY]}
-    if upstream.preset:
-        provider["preset"] = upstream.preset
-    if upstream.limits:
-        provider["models"] = {upstream.model: {"limits": dict(upstream.limits)}}
-    return provider
+def _providers(upstreams: list[Upstream]) -> Json:
+    providers: Json = {}
+    for upstream in upstreams:
+        provider = providers.setdefault(upstream.name, {"base_url": upstream.url, "keys": [KEY]})
+        if upstream.preset:
+            provider["preset"] = upstream.preset
+        if upstream.limits:
+            provider.setdefault("models", {})[upstream.model] = {"limits": dict(upstream.limits)}
+    return providers
 
 
 async def store_status(gateway: Gateway) -> Json:
@@ -72,5 +74,4 @@ async def until_acquainted(replicas: list[Gateway]) -> None:
         async def sees_all(replica: Gateway = replica) -> bool:
             return bool((await store_status(replica))["replicas"] >= len(replicas))
 
-        if replica.child:
-            await replica.child.until(sees_all)
+        await replica.process.until(sees_all)

@@ -84,7 +84,7 @@ async def freeze(trial: Trial) -> Result:
         return outcome
 
     async def mischief() -> int:
-        assert trial.redis and victim.child
+        assert trial.redis
         await trial.sleep_until(FREEZE_AT)
         trial.mark("Redis frozen")
         trial.redis.child.send(signal.SIGSTOP)
@@ -96,7 +96,7 @@ async def freeze(trial: Trial) -> Result:
         await trial.sleep_until(KILL_AT)
         trial.mark("replica killed")
         alive.remove(victim)
-        await victim.child.kill()
+        await victim.process.kill()
         return degraded
 
     arrivals = [("tight", 0.0)] * rpm

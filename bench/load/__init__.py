@@ -1,0 +1,1 @@
+"""Load on a user's own configuration, or on any gateway on loopback."""

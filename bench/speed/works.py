@@ -1,0 +1,90 @@
+"""The calls that are timed, and the routes that carry them."""
+
+import base64
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from bench.rig.bodies import conversation
+from bench.rig.gateways import PEERS, serves
+from bench.rig.generator import Request, call_headers
+from bench.rig.plan import PATHS, Api, Gateway, Plan, Route, Upstream
+from bench.speed.upstream import EVENTS, PACED_MODEL
+
+AMPLE = {"rpm": 10**9, "tpm": 10**12, "concurrency": 10_000}  # counted on every call, and never reached
+
+
+@dataclass(frozen=True)
+class Work:
+    about: str
+    route: str = "openai"
+    api: Api = "chat"
+    size: int = 2000
+    stream: bool = False
+    image: int = 0  # bytes of base64
+    heavy: bool = False  # sent one at a time, while small calls watch for stalls
+
+    @property
+    def paced(self) -> bool:
+        return self.route.endswith("-paced")
+
+    @property
+    def units(self) -> int:
+        """What one call's CPU is divided by."""
+        return EVENTS if self.stream else 1
+
+    @property
+    def translated(self) -> bool:
+        return self.route.startswith("anthropic") and self.api != "messages"
+
+    def suits(self, contender: str) -> bool:
+        if contender == "relay" and self.translated:
+            return False
+        return serves(contender, self.api) and (self.route != "buffered-paced" or contender not in PEERS)
+
+    def request(self, gateway: Gateway, seed: int) -> Request:
+        endpoint = gateway.endpoints[self.route]
+        api = "messages" if self.translated and gateway.child is None else self.api
+        body: dict[str, Any] = conversation(api, self.size, seed=seed, stream=self.stream) | {
+            "model": endpoint.model
+        }
+        if self.image:
+            png = b"\x89PNG\r\n\x1a\n" + random.Random(seed).randbytes(self.image * 3 // 4)
+            picture = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
+            last = body["messages"][-1]
+            last["content"] = [
+                {"type": "text", "text": last["content"]},
+                {"type": "image_url", "image_url": picture},
+            ]
+        return Request(endpoint.url + PATHS[api], msgspec.json.encode(body), call_headers(endpoint.key))
+
+
+SMALL = Work("2 kB call")
+WORKS = {
+    "small": SMALL,
+    "large": Work("250 kB call", size=250_000),
+    "event": Work("streamed event", "openai-paced", stream=True),
+    "burst": Work("streamed event, all sent at once", stream=True),
+    "translated-small": Work("2 kB call, Chat to Messages", "anthropic"),
+    "translated-large": Work("250 kB call, Chat to Messages", "anthropic", size=250_000),
+    "translated-event": Work("streamed event, Messages to Chat", "anthropic-paced", stream=True),
+    "responses": Work("2 kB call, Responses", api="responses"),
+    "responses-event": Work("streamed event, Responses", "openai-paced", "responses", stream=True),
+    "messages": Work("2 kB call, Messages", "anthropic", "messages"),
+    "messages-event": Work("streamed event, Messages", "anthropic-paced", "messages", stream=True),
+    "embeddings": Work("20 MB embeddings reply", "embeddings", "embeddings", heavy=True),
+    "image": Work("10 MB image", image=10_000_000, heavy=True),
+    "buffer": Work("streamed event, buffer: true", "buffered-paced", stream=True),
+}
+
+
+def plan(url: str) -> Plan:
+    routes: dict[str, Route] = {}
+    for upstream in (Upstream("gpt", url, "openai", AMPLE), Upstream("claude", url, "anthropic", AMPLE)):
+        routes[upstream.dialect] = Route((upstream,))
+        routes[f"{upstream.dialect}-paced"] = Route((replace(upstream, model=PACED_MODEL),))
+    routes["buffered-paced"] = replace(routes["openai-paced"], buffer=True)
+    routes["embeddings"] = replace(routes["openai"], embeddings=True)
+    return Plan(routes, tuned_for="speed")
