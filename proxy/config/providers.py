@@ -113,7 +113,7 @@ def _base_url(name: str, section: ProviderSection, preset: Preset, source: Sourc
     if urlsplit(url).path:
         return url
     if preset.base_url is None and preset.name in PRESETS and not section.dialect:
-        raise source.mistake((*place, "base_url"), "this needs its path too, such as /openai/v1")
+        raise source.mistake((*place, "base_url"), "this needs the path of the API too, not only the host")
     return url + (urlsplit(preset.base_url or "").path or "/v1")
 
 

@@ -117,7 +117,8 @@ class _Reader:
             if name not in fields:
                 raise self._at(key, place, _unknown_key(name, section))
             self.source.lines[*place, name] = _line(key)
-            if _is_null(child):
+            # An emptied list stays a list: a client whose routes are all commented out reaches none.
+            if _is_null(child) and get_origin(fields[name].hint) is not tuple:
                 continue
             if (value := self.read(fields[name].hint, child, (*place, name))) is not None:
                 values[name] = value

@@ -176,7 +176,7 @@ HeaderName = Annotated[str, Scalar(_header_name)]
 HeaderValue = Annotated[str, _matching(r".+", "text on one line", secret=True)]
 
 TargetName = Annotated[Target, Scalar(_target, type="string", pattern=r"/|\$\{")]
-PresetName = Annotated[str, Scalar(_preset, type="string")]
+PresetName = Annotated[str, Scalar(_preset, type="string", examples=[*PRESETS, NO_PRESET])]
 Status = Annotated[int, Scalar(_status, type=["integer", "string"])]
 Regex = Annotated[str, Scalar(_regex)]
 TimeZone = Annotated[str, Scalar(_timezone)]

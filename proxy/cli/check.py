@@ -1,0 +1,37 @@
+"""`tidegate check`."""
+
+import time
+
+import click
+
+from proxy.cli.exits import BAD_CONFIG, Failure
+from proxy.config.advice import warnings_for
+from proxy.config.errors import ConfigError
+from proxy.config.load import load_config
+from proxy.config.schema import schema_text
+from proxy.config.summary import summarize
+
+
+@click.command()
+@click.option(
+    "--config", "-c", "path", metavar="FILE", help="Default: $TIDEGATE_CONFIG, else ./tidegate.yaml."
+)
+@click.option("--schema", is_flag=True, help="Print the file's JSON Schema, for editors.")
+def check(path: str | None, schema: bool) -> None:
+    """Validate the configuration and show what it resolves to.
+
+    Calls no provider. Exits 78 on a mistake; warnings do not change the exit status.
+    """
+    if schema:
+        click.echo(schema_text(), nl=False)
+        return
+    try:
+        config = load_config(path)
+    except ConfigError as error:
+        raise Failure(str(error), BAD_CONFIG) from None
+    click.echo("\n".join(summarize(config)) + "\n")
+    warnings = warnings_for(config, time.time())
+    for warning in warnings:
+        click.echo(f"{click.style('warning:', fg='yellow', bold=True)} {warning}")
+    count = f", with {len(warnings)} warning{'s' if len(warnings) > 1 else ''}" if warnings else ""
+    click.secho(f"The configuration is valid{count}.", fg="green")

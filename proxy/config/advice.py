@@ -1,0 +1,43 @@
+"""Warnings: what is valid, but probably not what the operator wants."""
+
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from proxy.config.addresses import is_loopback
+from proxy.config.demand import excess_needs, shared_slots, upcoming_slots
+from proxy.config.model import Config
+
+SHORTEST_PUBLIC_KEY = 16
+
+
+def warnings_for(config: Config, now: float) -> list[str]:
+    slots = upcoming_slots(config, now)
+    return [
+        *_providers(config),
+        *_clients(config),
+        *shared_slots(config, slots),
+        *excess_needs(config, slots),
+    ]
+
+
+def _providers(config: Config) -> Iterator[str]:
+    if not config.providers:
+        yield "the file declares no provider, so every call will be refused; add one under `providers`"
+    for name, provider in config.providers.items():
+        url = urlsplit(provider.base_url)
+        keyed = not provider.keys or any(key.secret for key in provider.keys)
+        if keyed and url.scheme == "http" and not is_loopback(url.hostname or ""):
+            yield f"provider {name} is sent its key over plain HTTP; use https:// if the server has it"
+
+
+def _clients(config: Config) -> Iterator[str]:
+    provider_keys = {key for provider in config.providers.values() for key in provider.keys}
+    for name, client in config.clients.items():
+        if client.routes == ():
+            yield f"client {name} has an empty list of routes, so it can reach none"
+        if client.key in provider_keys:
+            yield f"client {name} has a provider's key as its own, so it can go round the proxy"
+        if not is_loopback(config.host) and len(client.key.secret) < SHORTEST_PUBLIC_KEY:
+            yield f"client {name} has a short key; beyond loopback use one such as `openssl rand -hex 24` gives"
+    if config.clients and not any(client.admin for client in config.clients.values()):
+        yield "no client has `admin: true`, so nobody can see status, metrics or the dashboard"

@@ -1,0 +1,144 @@
+"""What a configuration resolves to, as lines for a person. It shows no secret."""
+
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from msgspec import Struct, structs
+
+from proxy.config.addresses import Address, without_credentials
+from proxy.config.model import MIB, Client, Config, Job, Provider, RedisState, Route
+from proxy.config.prices import price_of
+from proxy.config.routing import WILDCARD
+from proxy.config.units import format_duration
+from proxy.core.limits import Limits
+
+Row = tuple[str, str]  # a label and its value; left out if the value is empty
+
+
+def summarize(config: Config) -> Iterator[str]:
+    yield from _rows(_settings(config), indent=0)
+    sections = {
+        "providers": {name: _provider(provider) for name, provider in config.providers.items()},
+        "routes": {name: _route(route, config) for name, route in config.routes.items()},
+        "jobs": {name: _job(job) for name, job in config.jobs.items()},
+        "clients": {name: _client(client) for name, client in config.clients.items()},
+    }
+    for heading, entries in sections.items():
+        if entries:
+            yield from ("", heading)
+        for name, rows in entries.items():
+            yield f"  {name}"
+            yield from _rows(rows, indent=4)
+
+
+def _rows(rows: list[Row], indent: int) -> Iterator[str]:
+    return (f"{' ' * indent}{label:<9} {value}" for label, value in rows if value)
+
+
+def _settings(config: Config) -> list[Row]:
+    state, bounds = config.state, config.bounds
+    if isinstance(state, RedisState):
+        state = f"{without_credentials(state.url)}, prefix {state.prefix}"
+    sizes = f"body {bounds.body / MIB:g}MiB, queued {bounds.queued / MIB:g}MiB"
+    return [
+        ("file", config.path or "none; providers come from the key variables that are set"),
+        ("listen", str(Address(config.host, config.port))),
+        ("state", state),
+        ("retry", _fields(config.retry)),
+        ("hold", _fields(config.hold)),
+        ("timeouts", _fields(config.timeouts)),
+        ("bounds", f"{sizes}, names {bounds.names}, drain {format_duration(bounds.drain)}"),
+        ("notify", ", ".join(map(_webhook, config.notify)) or "the log only"),
+    ]
+
+
+def _webhook(url: str) -> str:
+    """A webhook's path is its secret, and an Apprise URL's host may be."""
+    scheme = url.partition("://")[0].lower()
+    return f"{scheme}://{urlsplit(url).hostname}/..." if scheme in ("http", "https") else f"{scheme}://..."
+
+
+def _provider(provider: Provider) -> list[Row]:
+    preset = f", preset {provider.preset.name}" if provider.preset.name else ""
+    keys = [f"id {key.id}" if key.secret else "none needed" for key in provider.keys]
+    if provider.caller_keys != "never":
+        keys.append("the caller's own" if provider.caller_keys == "always" else "a caller's subscription")
+    rows = [
+        ("url", f"{provider.base_url} ({provider.wire.dialect} dialect{preset})"),
+        ("keys", ", ".join(keys)),
+        ("headers", ", ".join(provider.headers)),
+        ("each key", _limits(provider.limits)),
+        ("budget", _limits(provider.budget)),
+        ("headroom", f"{provider.headroom * 100:g}%" if provider.headroom else ""),
+        ("probe", provider.probe),
+        ("rules", ", ".join(f"{rule.name} ({rule.kind})" for rule in provider.rules)),
+    ]
+    for name, model in provider.models.items():
+        context = f"context {model.context:,}" if model.context else ""
+        facts = _limits(model.limits), context, f"max_output {model.max_output:,}", _price(provider, name)
+        rows.append(("model", f"{name}: {_joined(*facts)}"))
+    return rows
+
+
+def _price(provider: Provider, model: str) -> str:
+    if (price := price_of(provider, model)) is None:
+        return "no known price"
+    if not price.input and not price.output:
+        return "free"
+    return f"${price.input:g} in and ${price.output:g} out a million tokens"
+
+
+def _route(route: Route, config: Config) -> list[Row]:
+    rows = []
+    for number, target in enumerate(route.targets, 1):
+        named = WILDCARD not in target.model
+        price = f" ({_price(config.providers[target.provider], target.model)})" if named else ""
+        rows.append((f"target {number}", f"{target}{price}"))
+    return [
+        *rows,
+        ("fallback", f"after {format_duration(route.fallback_after)}" if len(route.targets) > 1 else ""),
+        ("buffer", "on" if route.buffer else ""),
+        ("retry", _fields(route.retry) if route.retry != config.retry else ""),
+        ("timeouts", _fields(route.timeouts) if route.timeouts != config.timeouts else ""),
+    ]
+
+
+def _job(job: Job) -> list[Row]:
+    needs = (f"{amount:,} {meter}" for meter, amount in structs.asdict(job.needs).items() if amount)
+    return [
+        ("route", job.route or ""),
+        ("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else ""),
+        ("needs", _joined(*needs)),
+        ("limits", _limits(job.limits)),
+        ("calls", _fields(job, "priority", "max_wait", "fallback", "buffer")),
+        ("runs", _fields(job, "stagger", "rerun", "grace")),
+    ]
+
+
+def _client(client: Client) -> list[Row]:
+    return [
+        ("key", _joined(f"id {client.key.id}", "admin" if client.admin else "")),
+        ("routes", "all" if client.routes is None else _joined(*client.routes) or "none"),
+        ("limits", _limits(client.limits)),
+    ]
+
+
+def _limits(limits: Limits) -> str:
+    rates = (f"{limit} ({limit.timezone})" if limit.calendar else str(limit) for limit in limits.rates)
+    return _joined(*rates, f"concurrency {limits.concurrency}" if limits.concurrency else "")
+
+
+def _fields(settings: Struct, *names: str) -> str:
+    return _joined(
+        *(f"{name} {_value(getattr(settings, name))}" for name in names or settings.__struct_fields__)
+    )
+
+
+def _value(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "on" if value else "off"
+    return format_duration(value) if isinstance(value, float) else str(value)
+
+
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))
