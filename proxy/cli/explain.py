@@ -1,0 +1,150 @@
+"""`tidegate explain`: the verdict on saved replies."""
+
+import io
+import re
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from difflib import get_close_matches
+from http.client import HTTPException, parse_headers
+from typing import BinaryIO
+
+import click
+import msgspec
+from msgspec import Struct
+
+from proxy.cli.exits import BAD_CONFIG, Failure
+from proxy.core.verdict import OK, Verdict
+from proxy.dialects.errors import find_error
+from proxy.providers.judge import judge
+from proxy.providers.presets import GENERIC, PRESETS
+from proxy.providers.times import parse_date
+from proxy.providers.types import Preset, Rule
+
+_STATUS_LINE = re.compile(rb"HTTP/\d(?:\.\d)? +(\d{3})\b[^\n]*\n?")
+_LAST_MOMENT = 4e9
+
+Judging = tuple[Preset, tuple[Rule, ...]]
+
+
+class Saved(Struct):
+    """A reply, as one JSON line gives it."""
+
+    status: int
+    headers: dict[str, str | int | float] = {}
+    body: object = ""  # text, or the JSON itself
+    id: str | int | None = None
+    provider: str | None = None
+    now: str | float | None = None
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each reply.")
+@click.option("--provider", metavar="NAME", help="A preset, or a configured provider, whose rules apply.")
+@click.option("--config", "config_path", metavar="FILE", help="The configuration that --provider is in.")
+def explain(file: BinaryIO, as_json: bool, provider: str | None, config_path: str | None) -> None:
+    """Give the verdict on a saved reply, and the rule that gave it.
+
+    FILE (standard input by default) holds the output of `curl -i`, or JSON lines with `status`, `headers`
+    and `body`, and optionally `id`, `provider` and `now`.
+    """
+    known = _known_providers(config_path, read_config=bool(provider or config_path))
+    if provider and provider not in known:
+        near = "".join(f" Did you mean {name!r}?" for name in get_close_matches(provider, known, n=1))
+        raise click.UsageError(f"{provider!r} is neither a preset nor a configured provider.{near}")
+    for saved in _replies(file.read().removeprefix(b"\xef\xbb\xbf").lstrip()):
+        name = provider or saved.provider
+        if name and name not in known:
+            click.echo(f"No preset is named {name!r}: only the common rules apply.", err=True)
+        verdict = _verdict(saved, *known.get(name or "", (GENERIC, ())))
+        click.echo(_json_line(saved, verdict) if as_json else _description(saved, verdict))
+
+
+def _known_providers(config_path: str | None, *, read_config: bool) -> dict[str, Judging]:
+    known: dict[str, Judging] = {name: (preset, ()) for name, preset in PRESETS.items()}
+    if read_config:
+        from proxy.config.errors import ConfigError
+        from proxy.config.load import load_config
+
+        try:
+            providers = load_config(config_path).providers
+        except ConfigError as error:
+            raise Failure(str(error), BAD_CONFIG) from error
+        known |= {name: (provider.preset, provider.rules) for name, provider in providers.items()}
+    return known
+
+
+def _replies(data: bytes) -> Iterator[Saved]:
+    if _STATUS_LINE.match(data):
+        yield _curl_reply(data)
+        return
+    if not data.startswith(b"{"):
+        raise click.ClickException(
+            "Expected the output of `curl -i`, which starts with HTTP/, or JSON lines."
+        )
+    for number, line in enumerate(data.split(b"\n"), 1):
+        if line.strip():
+            try:
+                yield msgspec.json.decode(line, type=Saved)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise click.ClickException(f"Line {number} is not a saved reply: {error}") from error
+
+
+def _curl_reply(data: bytes) -> Saved:
+    """The last reply: curl also prints 100 Continue, a proxy's answer to CONNECT, and redirects."""
+    stream = io.BytesIO(data)
+    saved = Saved(0)
+    while line := _STATUS_LINE.match(data, stream.tell()):
+        stream.seek(line.end())
+        try:
+            message = parse_headers(stream)
+        except HTTPException as error:
+            raise click.ClickException(f"The reply's headers cannot be read: {error}") from error
+        saved = Saved(int(line[1]), {name: ", ".join(message.get_all(name, ())) for name in message})
+    saved.body = stream.read()
+    return saved
+
+
+def _verdict(saved: Saved, preset: Preset, rules: tuple[Rule, ...]) -> Verdict:
+    headers = {name.lower(): str(value).strip() for name, value in saved.headers.items()}
+    body = saved.body.encode() if isinstance(saved.body, str) else saved.body
+    error: bytes | None = body if isinstance(body, bytes) else msgspec.json.encode(body)
+    if error is not None and 200 <= saved.status < 300:
+        error = find_error(error, headers.get("content-type", ""))
+    if error is None:
+        return OK
+    return judge(saved.status, headers, error, _clock(saved.now, headers.get("date", "")), preset, rules)
+
+
+def _clock(stated: str | float | None, sent: str) -> float:
+    """When the reply came: as its line says, else as its Date header does, else now."""
+    if stated is None:
+        moment = parse_date(sent)
+        return moment if moment and 0 < moment < _LAST_MOMENT else time.time()
+    moment = parse_date(stated) if isinstance(stated, str) else stated
+    if moment is None or not 0 <= moment < _LAST_MOMENT:
+        raise click.ClickException(f"`now` must be an RFC 3339 time or epoch seconds, not {stated!r}.")
+    return moment
+
+
+def _json_line(saved: Saved, verdict: Verdict) -> bytes:
+    label = {} if saved.id is None else {"id": saved.id}
+    wait = None if verdict.wait is None else round(verdict.wait, 3)
+    facts = {"scope": verdict.scope, "rule": verdict.rule, "reason": verdict.reason}
+    return msgspec.json.encode({**label, "kind": verdict.kind, "wait_s": wait, **facts})
+
+
+def _description(saved: Saved, verdict: Verdict) -> str:
+    label = "" if saved.id is None else "".join(filter(str.isprintable, f"{saved.id}: "))
+    if verdict is OK:
+        return f"{label}ok"
+    if verdict.wait is None:
+        wait = "none named"
+    elif verdict.wait < 120:
+        wait = f"{round(verdict.wait, 3):g} s"
+    else:
+        wait = f"{verdict.wait:.0f} s ({timedelta(seconds=round(verdict.wait))})"
+    scope = {"call": "this call", "model": "this model on this key", "key": "the whole key"}[verdict.scope]
+    rows = {"wait": wait, "scope": scope, "rule": verdict.rule, "reason": verdict.reason}
+    return "\n".join([label + verdict.kind, *(f"  {name:<8}{value}" for name, value in rows.items())])
