@@ -1,6 +1,7 @@
 """Limits as the operator declares them."""
 
-from datetime import datetime, timedelta
+import math
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -52,6 +53,10 @@ def period_name(seconds: float) -> str:
         if seconds % size == 0:
             return unit if seconds == size else f"{seconds / size:g}{unit}"
     return "s" if seconds == 1 else f"{seconds:g}s"
+
+
+def timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(math.ceil(moment), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def calendar_end(calendar: Calendar, timezone: str, now: float) -> float:

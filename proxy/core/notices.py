@@ -38,6 +38,9 @@ class Incident(Struct, omit_defaults=True):
     closes_at: float | None = None  # set while the target works again
     flapping: bool = False
 
+    def is_open_to(self, job: str) -> bool:
+        return job not in self.jobs and len(self.jobs) < MOST_JOBS
+
 
 class Parcel(Struct, omit_defaults=True):
     notice: Notice
@@ -132,20 +135,15 @@ class Announce(Struct):
 
 
 class NoteRefusal(Struct):
-    """Adds a job to a gate's incident. Gives None if there is none, else whether the job is new to it."""
+    """Adds a job to a gate's incident."""
 
     gate: str
     job: str
 
-    def apply(self, records: Records, now: float) -> bool | None:
+    def apply(self, records: Records, now: float) -> None:
         seen = records.read(NOTICES, Notices)
-        incident = seen.incidents.get(self.gate) if seen else None
-        if incident is None:
-            return None
-        if self.job in incident.jobs or len(incident.jobs) >= MOST_JOBS:
-            return False
-        records.edit(NOTICES, Notices).incidents[self.gate].jobs.append(self.job)
-        return True
+        if seen and self.gate in seen.incidents and seen.incidents[self.gate].is_open_to(self.job):
+            records.edit(NOTICES, Notices).incidents[self.gate].jobs.append(self.job)
 
 
 class Collect(Struct):

@@ -46,8 +46,8 @@ class RedisLink:
         sentinel_password = options.pop("sentinel_password", None)
         hosts = [urlsplit(f"//{host}") for host in self.address.split(",")]
         service, _, db = parts.path.strip("/").partition("/")
-        sentinel = Sentinel(  # type: ignore[no-untyped-call]
-            [(host.hostname, host.port or SENTINEL_PORT) for host in hosts],
+        sentinel = Sentinel(
+            [(host.hostname or "", host.port or SENTINEL_PORT) for host in hosts],
             sentinel_kwargs=options | {"password": sentinel_password, "socket_timeout": CALL_TIMEOUT / 2},
         )
         self._sentinels = sentinel.sentinels

@@ -230,7 +230,7 @@ class SharedStore(Store):
                 self._seat.replica, LEASE, len(replicas), replicas.index(self._seat.replica)
             )
             log.error(
-                "degraded: Redis at %s is out of reach (%s); holds stand, and this replica takes 1/%d of each limit",
+                "degraded: Redis at %s is out of reach (%s); this replica takes 1/%d of each limit",
                 self._link.address,
                 fault,
                 len(replicas),

@@ -1,0 +1,48 @@
+"""What the gateway tells of each call, once, when it ends."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.core.quota import State
+from proxy.core.verdict import Kind
+
+# rejected: the call itself was at fault; refused: no target could take it in time;
+# broken: it failed after output had been sent; cancelled: the caller left.
+Outcome = Literal["delivered", "rejected", "refused", "broken", "cancelled"]
+
+
+class Wall(Struct):
+    """A gate that kept a call from a target for longer than queueing would."""
+
+    gate: str
+    label: str
+    reason: str
+    resets_at: float | None
+    is_cap: bool  # one of our own limits, of which no provider has told
+
+
+class CallReport(Struct, kw_only=True):
+    id: str
+    api: str
+    model: str | None = None
+    route: str | None = None
+    job: str | None = None
+    run: str | None = None
+    client: str | None = None
+    stream: bool = False
+    outcome: Outcome = "cancelled"
+    status: int = 499
+    target: str | None = None  # the last that was tried
+    fell_back: bool = False  # it was delivered, by a target other than the route's first
+    verdicts: tuple[tuple[str, Kind], ...] = ()  # of each attempt, with its target
+    waited: float = 0.0
+    took: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float = 0.0
+    # Why it was refused or fell back. The reason holds no key and no prompt.
+    state: State | None = None
+    reason: str | None = None
+    resets_at: float | None = None
+    walls: tuple[Wall, ...] = ()

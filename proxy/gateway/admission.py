@@ -1,0 +1,143 @@
+"""Getting a call a ticket for one of its targets, or finding that none can come in time."""
+
+import asyncio
+import math
+from collections import Counter
+
+from proxy.core.admit import Admit, Settle, Ticket, best_path
+from proxy.core.choice import Prospect, choose
+from proxy.core.obstacles import Asker, Obstacle
+from proxy.gateway.call import Call, Leg
+from proxy.gateway.directory import Keyring
+from proxy.gateway.lane import Grant, Lane, Waiter, asker_of, flow_of, keep_to, paths_of
+from proxy.store.base import Store
+
+RETHINK_EVERY = 5.0  # while a call has targets that it is not queued for
+OVERTIME = 1.0  # that a call past its deadline gets to reach a target that is ready
+
+
+class Interrupted(Exception):
+    """The proxy is reloading or stopping, and every waiter must start its wait again."""
+
+
+class Admission:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lanes: dict[Keyring, Lane] = {}
+        self._waiters: dict[Waiter, None] = {}  # in order of arrival
+
+    async def acquire(self, call: Call) -> Grant | None:
+        leg = call.legs[0]
+        if not leg.attempts and leg.keyring not in self._lanes and call.can_carry(leg):
+            result = await self.try_now(call, leg)
+            if isinstance(result, Ticket):
+                return leg, result
+        return await self._wait(call)
+
+    async def try_now(self, call: Call, leg: Leg) -> Ticket | Obstacle:
+        admit = Admit(paths_of(leg.keyring, self._store), call.budgets, asker_of(call, leg))
+        result = await self._store.apply(admit, self._give_back)
+        if isinstance(result, Ticket):
+            keep_to(leg.keyring, result)
+        return result
+
+    def _give_back(self, result: Ticket | Obstacle) -> None:
+        if isinstance(result, Ticket):
+            self._store.post(Settle(result, None, sent=False))
+
+    async def _wait(self, call: Call) -> Grant | None:
+        waiter = Waiter(call, self._store.now())
+        self._waiters[waiter] = None
+        try:
+            self._place(waiter)
+            if grant := await waiter.fate:
+                keep_to(grant[0].keyring, grant[1])
+            return grant
+        except asyncio.CancelledError:
+            fate = waiter.fate
+            if fate.done() and not fate.cancelled() and not fate.exception() and (grant := fate.result()):
+                self._give_back(grant[1])
+            raise
+        finally:
+            waiter.leave()
+            del self._waiters[waiter]
+            call.report.waited += max(0.0, self._store.now() - waiter.since)
+
+    def _place(self, waiter: Waiter) -> None:
+        """Puts the waiter in the queues that are now worth its while. It keeps its turn in those it stays in."""
+        if waiter.fate.done():
+            waiter.leave()
+            return
+        call, now = waiter.call, self._store.now()
+        patience, time_left = waiter.impatient_at - now, waiter.deadline - now
+        while True:
+            legs = [leg for leg in call.legs if not leg.closed]
+            prospects = [self.prospect(call, leg, waiter) for leg in legs]
+            chosen = [legs[index] for index in choose(prospects, patience, time_left)]
+            if all(call.can_carry(leg) for leg in chosen):
+                break
+        if not chosen:
+            waiter.leave()
+            waiter.fate.set_result(None)
+            return
+
+        wanted = {leg.keyring: leg for leg in chosen if leg.not_before <= now}
+        for lane in list(waiter.places):
+            if wanted.pop(lane.keyring, None) is None:
+                lane.remove(waiter)
+        for keyring, leg in wanted.items():
+            self._lane(keyring).add(waiter, leg)
+        if not any(
+            prospect.obstacle is None for leg, prospect in zip(legs, prospects, strict=True) if leg in chosen
+        ):
+            for leg in legs:
+                leg.exchange = None  # a second copy of the body is not worth keeping through a wait
+
+        revisits = [time_left if time_left > 0 else OVERTIME, *(leg.not_before - now for leg in chosen)]
+        if len(chosen) < len(legs):
+            revisits += [patience, RETHINK_EVERY]
+        if waiter.timer:
+            waiter.timer.cancel()
+        delay = min(revisit for revisit in revisits if revisit > 0)
+        if delay < math.inf:
+            waiter.timer = asyncio.get_running_loop().call_later(delay + 0.001, self._place, waiter)
+
+    def prospect(self, call: Call, leg: Leg, waiter: Waiter | None = None) -> Prospect:
+        now, lane = self._store.now(), self._lanes.get(leg.keyring)
+        asker = asker_of(call, leg, waiter.since if waiter else math.inf, lane.claimant if lane else "")
+        if lane and not (waiter and lane in waiter.places):
+            asker.ahead = lane.queue.ahead_of(flow_of(call))
+        leg.obstacle = self.obstacle(call, leg, asker)
+        return Prospect(leg.obstacle, max(0.0, leg.not_before - now), leg.demoted)
+
+    def obstacle(self, call: Call, leg: Leg, asker: Asker) -> Obstacle | None:
+        store = self._store
+        return best_path(store.view, paths_of(leg.keyring, store), call.budgets, asker, store.now())[1]
+
+    def another_is_ready(self, call: Call, current: Leg) -> bool:
+        others = (leg for leg in call.legs if leg.keyring.desk is not current.keyring.desk and not leg.closed)
+        return any(self.prospect(call, leg).ready and call.can_carry(leg) for leg in others)
+
+    def _lane(self, keyring: Keyring) -> Lane:
+        if keyring not in self._lanes:
+            self._lanes[keyring] = Lane(keyring, self._store, self._place, self._retire)
+        return self._lanes[keyring]
+
+    def _retire(self, lane: Lane) -> None:
+        del self._lanes[lane.keyring]
+
+    def interrupt(self) -> None:
+        for waiter in self._waiters:
+            waiter.leave()
+            if not waiter.fate.done():
+                waiter.fate.set_exception(Interrupted())
+
+    def depths(self) -> Counter[str]:
+        """How many calls are queued for each target."""
+        depths: Counter[str] = Counter()
+        for keyring, lane in self._lanes.items():
+            depths[keyring.desk.label] += len(lane.queue)
+        return depths
+
+    def waiters(self) -> list[Waiter]:
+        return list(self._waiters)

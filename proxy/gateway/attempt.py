@@ -1,0 +1,303 @@
+"""One try at one target: send, judge, relay, and settle the ticket however it ends."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from contextlib import suppress
+
+from multidict import CIMultiDict
+
+from proxy.core.admit import Settle, Ticket
+from proxy.core.health import Observe
+from proxy.core.usage import Usage
+from proxy.core.verdict import OK, PlanReading, Reading, Verdict
+from proxy.dialects.base import Exchange, Stream
+from proxy.dialects.errors import recast_error
+from proxy.gateway.call import Call, Leg, owner_name
+from proxy.gateway.context import Reply
+from proxy.gateway.headers import add_own_credentials, blank, call_headers, reply_headers
+from proxy.gateway.mouth import Mouth
+from proxy.gateway.upstream import Fault, Response, Upstream
+from proxy.gateway.watchdog import Silence, Watchdog
+from proxy.providers.judge import judge
+from proxy.providers.readings import read_limits
+from proxy.store.base import Store
+
+log = logging.getLogger("tidegate")
+
+LONGEST_ERROR = 1 << 16
+ERROR_TIMEOUT = 2.0
+TRAILER_TIMEOUT = 5.0  # for usage and `[DONE]` to follow a real finish
+LOOP_DETECTED = 508
+BYTES_PER_TOKEN = 4
+
+
+class Attempt:
+    """After `run`, either `verdict` is ok and `reply` is the answer (None if it was streamed), or it says why not."""
+
+    __slots__ = (
+        *("_readings", "_store", "_stream", "_usage", "call", "leg", "mouth", "out_of_time", "ours"),
+        *("processed", "reply", "sent", "silent", "ticket", "verdict"),
+    )
+
+    def __init__(self, call: Call, leg: Leg, ticket: Ticket, mouth: Mouth, store: Store) -> None:
+        self.call, self.leg, self.ticket, self.mouth = call, leg, ticket, mouth
+        self._store = store
+        self._readings: list[Reading | PlanReading] = []
+        self._stream: Stream | None = None
+        self._usage: Usage | None = None
+        self.verdict: Verdict | None = None
+        self.reply: Reply | None = None
+        self.sent = False
+        self.processed = True  # the provider may have acted on it
+        self.silent = self.out_of_time = self.ours = False
+
+    async def run(self, upstream: Upstream, has_choice: Callable[[], bool]) -> Verdict:
+        call = self.call
+        try:
+            spent = self._store.now() - call.began - call.report.waited
+            try:
+                with Watchdog(call.route.timeouts, call.request.stream, spent, has_choice) as watchdog:
+                    verdict = await self._exchange(upstream, watchdog)
+            except Fault as fault:
+                self.sent = self.processed = fault.sent
+                self.ours = fault.ours
+                verdict = Verdict("overloaded", None, "model", str(fault), "network")
+            except Silence as silence:
+                self.silent, self.out_of_time = True, silence.total
+                verdict = Verdict("overloaded", None, "model", str(silence), "timeout")
+            self.verdict = verdict
+            if self.ours:
+                log.error("%s", verdict.reason)
+            elif verdict is not OK:
+                await self._store.apply(self._observation(verdict))
+            return verdict
+        finally:
+            self._settle()
+
+    async def _exchange(self, upstream: Upstream, watchdog: Watchdog) -> Verdict:
+        call, keyring, key_id = self.call, self.leg.keyring, self.ticket.path.key_id
+        request, caller, provider = call.request, call.caller, keyring.desk.provider
+        exchange = call.exchange(self.leg, key_id, self.ticket.output_cap)
+        headers = call_headers(keyring.headers[key_id], caller, exchange.translated)
+        if keyring.callers:
+            add_own_credentials(headers, caller, provider, exchange.translated)
+        if request.api == "other" and not request.fields and request.content_type:
+            headers["content-type"] = request.content_type
+        url = f"{provider.base_url}/{exchange.path}"
+        if caller.query and not exchange.translated:
+            url += f"?{caller.query}"
+
+        self.sent = True
+        response = await upstream.send(
+            request.method, url, headers, exchange.body, call.route.timeouts.connect
+        )
+        try:
+            self._readings = read_limits(response.headers, self._store.now(), provider.preset)
+            if not 200 <= response.status < 300:
+                self.processed = response.status >= 500 or response.status == 408
+                return self._judge(response, await _error_body(response), exchange)
+            kind = response.headers.get("content-type", "")
+            if request.api == "other":
+                if "event-stream" in kind:
+                    return await self._relay_events(response, exchange, watchdog)
+                if not kind.startswith("application/json") or request.path.endswith("/content"):
+                    return await self._relay_bytes(response, watchdog)
+            elif request.stream and "json" not in kind and "html" not in kind:
+                return await self._relay_events(response, exchange, watchdog)
+            return await self._read_whole(response, exchange)
+        finally:
+            response.close()
+
+    async def _read_whole(self, response: Response, exchange: Exchange) -> Verdict:
+        request, most = self.call.request, self.call.directory.config.bounds.body
+        body = await _read_up_to(response, most)
+        if len(body) > most:
+            return Verdict("too_large", reason=f"its reply is longer than `bounds.body` ({most} bytes)")
+        answer = exchange.answer(body)
+        if answer.error is not None:
+            return self._judge(response, answer.error, exchange)
+        if request.stream and request.api != "other":
+            raise Fault("it answered a streaming call with no stream")
+        self._store.post(self._observation(OK))
+        self._note_usage(answer.usage, len(body) // BYTES_PER_TOKEN)
+        if answer.issued:
+            await self._pin(answer.issued)
+        self.reply = Reply(response.status, self._headers(response), answer.body)
+        return OK
+
+    async def _relay_events(self, response: Response, exchange: Exchange, watchdog: Watchdog) -> Verdict:
+        """Holds events back until real output comes or, with `buffer`, until the answer is whole."""
+        call, mouth, clock = self.call, self.mouth, asyncio.get_running_loop().time
+        stream = self._stream = exchange.stream()
+        buffering = call.route.buffer or (call.caller.job is not None and call.caller.job.buffer)
+        held: list[bytes] = []
+        room, outputs, pinned, ended = call.directory.config.bounds.body, 0, 0, False
+        trailer_ends = 0.0
+        while not ended:
+            if stream.finished:
+                trailer_ends = trailer_ends or clock() + TRAILER_TIMEOUT
+                chunk = await _read_trailer(response, trailer_ends)
+            else:
+                chunk = await response.read()
+            ended = not chunk
+            events = stream.close() if ended else stream.feed(chunk)
+            failed = not stream.finished and (ended or stream.error is not None)
+            progress = stream.outputs != outputs or stream.finished
+            if progress and watchdog.heard_at is None and not failed:
+                watchdog.first_output()
+                self._store.post(self._observation(OK))
+            if not mouth.answering:
+                held.append(events)
+                room -= len(events)
+                if not failed and (room < 0 or stream.finished or (progress and not buffering)):
+                    await mouth.start(response.status, self._headers(response, streamed=True))
+                    events, held = b"".join(held), []
+                else:
+                    events = b""
+            if events:
+                if len(stream.issued) > pinned:
+                    await self._pin(stream.issued[pinned:])
+                    pinned = len(stream.issued)
+                watchdog.writing = True
+                await mouth.say(events)
+                watchdog.writing = False
+            if progress:
+                outputs, watchdog.heard_at = stream.outputs, clock()
+            if failed:
+                if stream.error is None:
+                    raise Fault("the stream ended before the answer did")
+                return self._judge(response, stream.error, exchange)
+        self._note_usage(stream.usage, stream.output_estimate())
+        return OK
+
+    async def _relay_bytes(self, response: Response, watchdog: Watchdog) -> Verdict:
+        """Audio, a file's content and the like, which can be of any size."""
+        mouth, clock = self.mouth, asyncio.get_running_loop().time
+        chunk = await response.read()
+        mouth.hush()
+        watchdog.first_output()
+        self._store.post(self._observation(OK))
+        await mouth.start(response.status, self._headers(response))
+        while chunk:
+            watchdog.writing = True
+            await mouth.say(chunk)
+            watchdog.writing, watchdog.heard_at = False, clock()
+            chunk = await response.read()
+        self._note_usage(None, 0)
+        return OK
+
+    def _judge(self, response: Response, body: bytes, exchange: Exchange) -> Verdict:
+        call, keyring = self.call, self.leg.keyring
+        provider, status = keyring.desk.provider, response.status
+        secrets = (
+            *(key.secret for key in provider.keys),
+            *provider.headers.values(),
+            call.caller.credential or "",
+        )
+        body = blank(body, secrets)
+        verdict = judge(
+            status, response.headers, body[:LONGEST_ERROR], self._store.now(), provider.preset, provider.rules
+        )
+        if verdict.kind == "ok":
+            verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
+        callers_own = verdict.kind == "unauthorized" and keyring.callers
+        # A path that is merely relayed may not exist there, or be closed to a key that is fine.
+        unknown_path = call.request.api in ("other", "count_tokens") and (
+            verdict.kind == "model_missing" or (verdict.kind == "unauthorized" and not call.request.generates)
+        )
+        if callers_own or unknown_path or status == LOOP_DETECTED:
+            verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
+        if verdict.kind in ("bad_request", "too_large"):
+            headers = self._headers(response)
+            for name in [
+                name for name, value in headers.items() if any(len(s) >= 8 and s in value for s in secrets)
+            ]:
+                headers.popall(name, None)
+            if status < 400 or exchange.translated:
+                status = status if status >= 400 else 400
+                body, headers["content-type"] = (
+                    recast_error(call.caller.dialect, status, body),
+                    "application/json",
+                )
+            headers["x-should-retry"] = "false"
+            self.reply = Reply(status, headers, body)
+        return verdict
+
+    def _headers(self, response: Response, *, streamed: bool = False) -> CIMultiDict[str]:
+        headers = reply_headers(response.headers)
+        report = self.call.report
+        headers["x-tidegate-target"] = self.leg.keyring.desk.header_label
+        headers["x-tidegate-attempts"] = str(len(report.verdicts) + 1)
+        headers["x-tidegate-waited-ms"] = str(round(report.waited * 1000))
+        headers["x-tidegate-request-id"] = report.id
+        if streamed:
+            headers["content-type"] = "text/event-stream; charset=utf-8"
+            headers["x-accel-buffering"] = "no"
+        elif self.call.request.api == "other":
+            # A stored file is anybody's HTML, and shares an origin with the dashboard.
+            headers["content-security-policy"] = "sandbox"
+        return headers
+
+    def _observation(self, verdict: Verdict) -> Observe:
+        call, readings, self._readings = self.call, self._readings, []
+        chance = 0.0 if verdict is OK else random.random()
+        hold, retry, job = call.directory.config.hold, call.route.retry, call.caller.job_name
+        proves_key = bool(self.leg.keyring.desk.model)
+        return Observe(self.ticket, verdict, readings, hold, retry, chance, job, proves_key, call.is_probe)
+
+    async def _pin(self, names: list[str] | tuple[str, ...]) -> None:
+        await self._store.pin(names, owner_name(self.leg.keyring.desk.provider.name, self.ticket.path.key_id))
+
+    def _note_usage(self, reported: Usage | None, output_guess: int) -> None:
+        call, demand, desk = self.call, self.ticket.demand, self.leg.keyring.desk
+        if reported is None or not desk.model:
+            self._usage = Usage(demand.input, min(output_guess, demand.longest))
+            return
+        self._usage = reported
+        if not call.is_probe and not call.request.state_ids:
+            desk.estimator.correct(call.request.input_tokens, reported)
+
+    def _settle(self) -> None:
+        demand, usage, stream = self.ticket.demand, self._usage, self._stream
+        if usage is None and stream is not None and stream.outputs:
+            usage = stream.usage or Usage(demand.input, min(stream.output_estimate(), demand.longest))
+        elif (
+            usage is None
+            and self.sent
+            and (self.verdict is None or self.verdict.rule in ("network", "timeout"))
+        ):
+            usage = Usage(demand.input, demand.output)  # it was cut short, and the provider may have gone on
+        self._store.post(Settle(self.ticket, usage, self.sent))
+        if usage:
+            report = self.call.report
+            report.input_tokens += usage.input
+            report.output_tokens += usage.output
+            report.usd += demand.price.of(usage) if demand.price else 0.0
+
+
+async def _read_up_to(response: Response, most: int, chunks: list[bytes] | None = None) -> bytes:
+    """The body, or at least `most` bytes of it."""
+    chunks, size = [] if chunks is None else chunks, 0
+    while size <= most and (chunk := await response.read()):
+        chunks.append(chunk)
+        size += len(chunk)
+    return b"".join(chunks)
+
+
+async def _error_body(response: Response) -> bytes:
+    """The status is verdict enough where the body is endless or cut off."""
+    chunks: list[bytes] = []
+    with suppress(TimeoutError, Fault):
+        async with asyncio.timeout(ERROR_TIMEOUT):
+            await _read_up_to(response, 16 * LONGEST_ERROR, chunks)
+    return b"".join(chunks)
+
+
+async def _read_trailer(response: Response, until: float) -> bytes:
+    """After a real finish, nothing that the connection does can spoil the answer."""
+    with suppress(TimeoutError, Fault):
+        async with asyncio.timeout_at(until):
+            return await response.read()
+    return b""

@@ -1,0 +1,104 @@
+"""One call's progress: its time, and what it has met at each target."""
+
+import math
+
+from msgspec import Struct
+
+from proxy.config.model import Route
+from proxy.core.demand import Demand, Gate
+from proxy.core.events import CallReport
+from proxy.core.obstacles import Obstacle
+from proxy.core.verdict import Verdict
+from proxy.dialects.base import Exchange, Request, Uncarriable
+from proxy.dialects.exchange import prepare
+from proxy.gateway.context import Caller, Rejected, Reply
+from proxy.gateway.directory import Directory, Keyring
+
+
+class Leg(Struct, eq=False):
+    """A call's way to one target."""
+
+    keyring: Keyring
+    is_first: bool  # of its route
+    home: bool = False  # it issued the reasoning in the call's history, and is worth a pause
+    attempts: int = 0
+    walls: int = 0  # attempts that only shut one of its keys
+    not_before: float = 0.0
+    pause: float = 0.0
+    demoted: bool = False
+    closed: bool = False
+    skipped: Rejected | None = None  # why it was never tried
+    verdict: Verdict | None = None  # of the last attempt
+    error: Reply | None = None  # what it answered, if the call was at fault
+    obstacle: Obstacle | None = None  # as last seen
+    carries: bool = False
+    exchange: Exchange | None = None
+
+    def skip(self, status: int, code: str, reason: str) -> None:
+        self.closed, self.skipped = True, Rejected(status, code, reason)
+
+
+class Call(Struct, eq=False):
+    request: Request
+    caller: Caller
+    report: CallReport
+    began: float
+    directory: Directory
+    route: Route
+    budgets: tuple[Gate, ...] = ()
+    legs: list[Leg] = []
+    issuers: dict[str, str] = {}  # of the provider-side ids that it names
+    is_probe: bool = False
+
+    @property
+    def max_wait(self) -> float:
+        caller = self.caller
+        allowed = self.route.retry.max_wait if caller.max_wait is None else caller.max_wait
+        # Past its timeout an SDK would send the call again, and both would be paid for.
+        return allowed if self.request.stream else min(allowed, caller.sdk_timeout / 2)
+
+    @property
+    def patience(self) -> float:
+        return math.inf if self.legs[0].home and not self.legs[0].closed else self.route.fallback_after
+
+    def demand(self, leg: Leg) -> Demand:
+        request, desk = self.request, leg.keyring.desk
+        if not desk.model:
+            return Demand(rank=self.caller.rank)
+        prompt = desk.estimator.input(request.input_tokens)
+        if not request.generates:
+            return Demand(prompt, price=desk.price, rank=self.caller.rank)
+        longest = request.output_cap or desk.settings.max_output
+        choices = request.choices
+        output, cap = desk.estimator.output(longest) * choices, (request.output_cap or 0) * choices
+        return Demand(prompt, output, cap, longest * choices, desk.price, 1, self.caller.rank)
+
+    def can_carry(self, leg: Leg) -> bool:
+        """Finds out on first asking, since translating is work."""
+        if not leg.carries and not leg.closed:
+            try:
+                leg.exchange = self.exchange(leg, leg.keyring.paths[0].key_id, None)
+                leg.carries = True
+            except Uncarriable as error:
+                leg.skip(400, "unsupported_by_target", str(error))
+        return not leg.closed
+
+    def exchange(self, leg: Leg, key_id: str, output_cap: int | None) -> Exchange:
+        request, desk = self.request, leg.keyring.desk
+        if leg.exchange and not request.reasoning_ids and output_cap is None:
+            return leg.exchange
+        foreign: frozenset[str] = frozenset()
+        if request.reasoning_ids:
+            owner = owner_name(desk.provider.name, key_id)
+            # Reasoning that we never saw issued is taken to come from the route's first provider.
+            unseen = owner if desk.provider.name == self.route.targets[0].provider else None
+            foreign = frozenset(
+                name for name in request.reasoning_ids if self.issuers.get(name, unseen) != owner
+            )
+        model = desk.model or next(t.model for t in self.route.targets if t.provider == desk.provider.name)
+        cap = output_cap and max(1, output_cap // request.choices)
+        return prepare(request, desk.provider.wire, model, strip_reasoning=foreign, output_cap=cap)
+
+
+def owner_name(provider: str, key_id: str) -> str:
+    return f"{key_id} {provider}"

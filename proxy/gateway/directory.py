@@ -1,0 +1,173 @@
+"""The configuration as calls meet it: routes, and for each target its gates and queues."""
+
+import asyncio
+import hashlib
+import string
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from multidict import CIMultiDict
+
+from proxy.config.model import Config, Key, Model, Provider, Route, Target
+from proxy.config.prices import price_of
+from proxy.config.routing import WILDCARD, resolve
+from proxy.core.admit import Path
+from proxy.core.demand import Gate, make_gate
+from proxy.core.estimate import Estimator
+from proxy.core.limits import Limits
+from proxy.core.retry import Allowance
+from proxy.core.usage import Price
+from proxy.gateway.context import Caller, Rejected
+from proxy.gateway.headers import provider_headers
+
+LONGEST_MODEL_NAME = 256
+FORGET_AFTER = 600.0
+# Calls that name no model, and token counts, have limits of their own at the provider.
+NO_MODEL = ""
+
+
+class Desk:
+    """One target."""
+
+    def __init__(self, provider: Provider, model: str) -> None:
+        self.provider = provider
+        self.model = model
+        self.label = f"{provider.name}/{model}" if model else provider.name
+        self.header_label = quote(self.label, safe=string.punctuation)
+        self.settings = provider.models.get(model) or Model()
+        self.estimator = Estimator()
+        self.allowance = Allowance()
+        self.price: Price | None = None
+        self.priced = False
+        self.gate = make_gate(f"target:{provider.name}/{model}", self.label, Limits())
+        self.provider_gate = provider_gate(provider)
+        self.keys = Keyring(self, provider.keys)
+        self.pinned = {key.id: Keyring(self, (key,)) for key in provider.keys}
+
+    async def find_price(self) -> None:
+        if self.model and self.provider.preset.price_id and not self.settings.price:
+            self.price = await asyncio.to_thread(price_of, self.provider, self.model)  # a slow import
+        elif self.model:
+            self.price = price_of(self.provider, self.model)
+        self.priced = True
+
+    def path(self, key_id: str) -> Path:
+        provider, preset = self.provider, self.provider.preset
+
+        def gate(name: str, label: str, limits: Limits, learns: bool) -> Gate:
+            return make_gate(
+                name,
+                label,
+                limits,
+                learns=learns,
+                charging=preset.charging,
+                cache_reads_count=preset.cache_reads_count,
+                headroom=provider.headroom,
+            )
+
+        model = gate(f"model:{provider.name}:{key_id}:{self.model}", self.label, self.settings.limits, True)
+        key = gate(f"key:{provider.name}:{key_id}", provider.name, provider.limits, False)
+        return Path(key_id, model, key, self.gate, self.provider_gate)
+
+
+class Keyring:
+    """The keys by which a call may reach a target. Each keyring has its own queue."""
+
+    def __init__(self, desk: Desk, keys: tuple[Key, ...], *, callers: bool = False) -> None:
+        self.desk = desk
+        self.callers = callers  # the key is a caller's own, known here only by its hash
+        self.paths = tuple(desk.path(key.id) for key in keys)  # the one in use comes first
+        self.headers: dict[str, CIMultiDict[str]] = {
+            key.id: provider_headers(desk.provider, None if callers else key) for key in keys
+        }
+
+
+def provider_gate(provider: Provider) -> Gate:
+    return make_gate(f"provider:{provider.name}", provider.name, provider.budget, headroom=provider.headroom)
+
+
+class Directory:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.job_gates = {
+            name: make_gate(f"job:{name}", f"job {name}", job.limits, own=True)
+            for name, job in config.jobs.items()
+            if job.limits
+        }
+        self.client_gates = {
+            name: make_gate(f"client:{name}", f"client {name}", client.limits, own=True)
+            for name, client in config.clients.items()
+            if client.limits
+        }
+        named = [target for route in config.routes.values() for target in route.targets]
+        named += [
+            Target(name, model) for name, provider in config.providers.items() for model in provider.models
+        ]
+        self._desks = {
+            target: Desk(config.providers[target.provider], target.model)
+            for target in dict.fromkeys(named)
+            if WILDCARD not in target.model
+        }
+        self._routes: dict[tuple[str, str], Route] = {}
+        self._callers: dict[tuple[Target, str], Keyring] = {}
+        self._invented: dict[Target | tuple[Target, str], float] = {}  # and when each was last used
+
+    def desks(self) -> Iterator[Desk]:
+        return iter(self._desks.values())
+
+    def keyrings(self) -> Iterator[Keyring]:
+        yield from (desk.keys for desk in self._desks.values())
+        yield from self._callers.values()
+
+    def budgets(self, caller: Caller) -> tuple[Gate, ...]:
+        job = self.job_gates.get(caller.job.name) if caller.job else None
+        client = self.client_gates.get(caller.client.name) if caller.client else None
+        if job and client:
+            return job, client
+        return (only,) if (only := job or client) else ()
+
+    def route(self, model: str, default_provider: str) -> Route | None:
+        route = self._routes.get((model, default_provider))
+        if route is None:
+            if len(model) > LONGEST_MODEL_NAME or not model.isprintable():
+                message = (
+                    f"a model's name must be printable, and at most {LONGEST_MODEL_NAME} characters long"
+                )
+                raise Rejected(400, "invalid_model", message)
+            if route := resolve(self.config, model, default_provider):
+                if len(self._routes) >= self.config.bounds.names:
+                    self._routes.clear()
+                self._routes[model, default_provider] = route
+        return route
+
+    def desk(self, target: Target, now: float) -> Desk:
+        desk = self._desks.get(target)
+        if desk is None or target in self._invented:
+            self._invent(target, now)
+        if desk is None:
+            desk = self._desks[target] = Desk(self.config.providers[target.provider], target.model)
+        return desk
+
+    def callers_keyring(self, desk: Desk, credential: str, now: float) -> Keyring:
+        name = Target(desk.provider.name, desk.model), hashlib.sha256(credential.encode()).hexdigest()[:16]
+        self._invent(name, now)
+        if name not in self._callers:
+            self._callers[name] = Keyring(desk, (Key(name[1], ""),), callers=True)
+        return self._callers[name]
+
+    def _invent(self, name: Target | tuple[Target, str], now: float) -> None:
+        invented, most = self._invented, self.config.bounds.names
+        if invented.pop(name, None) is None and len(invented) >= most:
+            oldest = next(iter(invented))
+            if now - invented[oldest] < FORGET_AFTER:
+                message = (
+                    f"over {most} models and callers' keys that the configuration does not name are in use; "
+                    "name this one there, or raise `bounds.names`"
+                )
+                raise Rejected(400, "too_many_names", message)
+            del invented[oldest]
+            if isinstance(oldest, Target):
+                del self._desks[oldest]
+            else:
+                del self._callers[oldest]
+        invented[name] = now

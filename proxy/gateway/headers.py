@@ -1,0 +1,90 @@
+"""Which headers cross the proxy."""
+
+import secrets
+from collections.abc import Mapping
+
+from multidict import CIMultiDict
+
+from proxy.config.model import Key, Provider
+from proxy.gateway.context import Caller
+
+# Names this process in `Via`, so that a call that comes round again is known.
+HOP = f"1.1 tidegate-{secrets.token_hex(4)}"
+ANTHROPIC_VERSION = "2023-06-01"
+CREDENTIALS = ("authorization", "x-api-key", "api-key")
+SHORTEST_SECRET = 8  # shorter ones are placeholders, and blanking them would garble ordinary words
+
+# A list of what may pass, since any other header could hold a secret that is not for this provider.
+_ALWAYS = frozenset(
+    {
+        *("user-agent", "idempotency-key", "http-referer", "x-title", "x-client-request-id", "range"),
+        *("traceparent", "tracestate", "baggage", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled"),
+    }
+)
+_UNTRANSLATED = _ALWAYS | {"accept", "anthropic-version", "anthropic-beta", "openai-beta"}
+_HOP_BY_HOP = (
+    *("connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade"),
+    *("content-length", "content-encoding"),
+)
+_NOT_FOR_PROVIDER = frozenset({*_HOP_BY_HOP, "host", "accept-encoding", "cookie", "expect", "origin", "via"})
+_NOT_FOR_CALLER = frozenset(
+    {
+        *_HOP_BY_HOP,
+        *("set-cookie", "date", "server", "alt-svc", "strict-transport-security", "www-authenticate"),
+        *("access-control-allow-origin", "access-control-allow-credentials", "location"),
+    }
+)
+
+
+def provider_headers(provider: Provider, key: Key | None) -> CIMultiDict[str]:
+    """What every call by this key carries. `None` stands for a caller's own."""
+    headers = CIMultiDict({"content-type": "application/json", "via": HOP})
+    if provider.wire.dialect == "anthropic":
+        headers["anthropic-version"] = ANTHROPIC_VERSION
+    if key and key.secret:
+        bearer = provider.key_header == "authorization"
+        headers[provider.key_header] = f"Bearer {key.secret}" if bearer else key.secret
+    headers.update(provider.headers)
+    return headers
+
+
+def call_headers(fixed: CIMultiDict[str], caller: Caller, translated: bool) -> CIMultiDict[str]:
+    headers = fixed.copy()
+    passing = _ALWAYS if translated else _UNTRANSLATED
+    for name, value in caller.headers.items():
+        if name.lower() in passing and value.isascii():
+            headers[name] = (
+                f"{headers[name]},{value}" if name.lower() == "anthropic-beta" and name in headers else value
+            )
+    if via := caller.headers.get("via"):
+        headers["via"] = f"{via}, {HOP}" if via.isascii() else HOP
+    return headers
+
+
+def add_own_credentials(
+    headers: CIMultiDict[str], caller: Caller, provider: Provider, translated: bool
+) -> None:
+    """A caller that pays for itself is passed on as it came: subscriptions check their client's headers."""
+    client_key = caller.client.key.secret if caller.client else None
+    if not translated:
+        for name, value in caller.headers.items():
+            lower = name.lower()
+            ours = lower.startswith(("x-tidegate-", "proxy-")) or (client_key and client_key in value)
+            if not ours and lower not in _NOT_FOR_PROVIDER and name not in headers and value.isascii():
+                headers[name] = value
+    if not any(name in headers for name in CREDENTIALS):
+        bearer = provider.key_header == "authorization"
+        headers[provider.key_header] = f"Bearer {caller.credential}" if bearer else caller.credential or ""
+
+
+def reply_headers(received: Mapping[str, str]) -> CIMultiDict[str]:
+    return CIMultiDict([pair for pair in received.items() if pair[0].lower() not in _NOT_FOR_CALLER])
+
+
+def blank(text: bytes, secrets: tuple[str, ...]) -> bytes:
+    """Some providers quote the key in an error."""
+    for secret in secrets:
+        if len(secret) >= SHORTEST_SECRET:
+            for form in {secret, secret.replace("/", "\\/")}:
+                text = text.replace(form.encode(), b"[key]")
+    return text

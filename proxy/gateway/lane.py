@@ -1,0 +1,199 @@
+"""One keyring's queue, and the pump that admits its head. It sleeps until something could change."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+from proxy.core.admit import Admit, Path, Settle, Ticket, Withdraw, is_claimed
+from proxy.core.obstacles import QUEUEING, Asker, Backlog, Obstacle
+from proxy.core.queue import FairQueue, FlowKey
+from proxy.core.quota import Quota
+from proxy.gateway.call import Call, Leg
+from proxy.gateway.directory import Keyring
+from proxy.store.base import Store
+
+Grant = tuple[Leg, Ticket]
+STEPS_BETWEEN_YIELDS = 64
+SHORTEST_SLEEP = 0.001
+TOKENS_PER_REQUEST = 1000  # jobs share by cost, and a request is never free
+
+
+class Waiter:
+    """A call that waits, in one queue or racing in several. Its fate is set once."""
+
+    __slots__ = ("call", "deadline", "fate", "impatient_at", "places", "since", "timer")
+
+    def __init__(self, call: Call, now: float) -> None:
+        self.call = call
+        self.since = now
+        waited = call.report.waited
+        self.deadline = min(now + call.max_wait - waited, call.caller.slot_ends)
+        self.impatient_at = now + call.patience - waited
+        self.fate: asyncio.Future[Grant | None] = asyncio.get_running_loop().create_future()
+        self.places: dict[Lane, Leg] = {}
+        self.timer: asyncio.TimerHandle | None = None
+
+    def leave(self) -> None:
+        for lane in list(self.places):
+            lane.remove(self)
+        if self.timer:
+            self.timer.cancel()
+
+    def should_rethink(self, obstacle: Obstacle, now: float) -> bool:
+        if obstacle.final or obstacle.least > max(0.0, self.deadline - now):
+            return True
+        has_choice = len(self.call.legs) > 1 and len(self.places) == 1
+        return has_choice and (
+            obstacle.state in ("down", "evicted") or obstacle.least > self.impatient_at - now
+        )
+
+
+def flow_of(call: Call) -> FlowKey:
+    caller = call.caller
+    return caller.rank, (caller.job_name, caller.client.name if caller.client else None)
+
+
+def asker_of(
+    call: Call, leg: Leg, since: float = math.inf, claimant: str = "", ahead: Backlog = Backlog()
+) -> Asker:
+    policy = call.directory.config.hold
+    return Asker(call.demand(leg), policy, since, claimant, not policy.enabled and not leg.walls, ahead)
+
+
+def paths_of(keyring: Keyring, store: Store) -> tuple[Path, ...]:
+    """The key in use comes first, unless another's trial is due: else that key would never be freed."""
+    paths = keyring.paths
+    for path in paths[1:]:
+        for gate in (path.key, path.model):
+            quota = store.view.read(gate.name, Quota)
+            if quota and quota.block and quota.block.until <= store.now():
+                return (path, *(other for other in paths if other is not path))
+    return paths
+
+
+def keep_to(keyring: Keyring, ticket: Ticket) -> None:
+    """Prompt caches belong to an account, so a key stays in use while it has room."""
+    if ticket.path is not keyring.paths[0] and not ticket.trials:
+        keyring.paths = (ticket.path, *(path for path in keyring.paths if path is not ticket.path))
+
+
+class Lane:
+    def __init__(
+        self,
+        keyring: Keyring,
+        store: Store,
+        rethink: Callable[[Waiter], None],
+        done: Callable[["Lane"], None],
+    ) -> None:
+        self.keyring = keyring
+        self.queue: FairQueue[Waiter] = FairQueue()
+        self.claimant = secrets.token_hex(6)
+        self._store = store
+        self._rethink = rethink
+        self._done = done
+        self._woken = asyncio.Event()
+        self._watched = {
+            gate.name for path in keyring.paths for gate in (path.model, path.key, path.target, path.provider)
+        }
+        self._claimed: str | None = None
+        self._reviewed = 0.0
+        self._asked_for: Waiter | None = None
+        self.pump = asyncio.create_task(self._pump())
+
+    def add(self, waiter: Waiter, leg: Leg) -> None:
+        call = waiter.call
+        # A throttled call keeps its turn once. After that others take the risk, so that none runs out of attempts.
+        first = leg.attempts == 1 and leg.verdict is not None and leg.verdict.kind == "throttled"
+        self.queue.add(waiter, flow_of(call), bound=len(call.legs) == 1, first=first)
+        waiter.places[self] = leg
+        if budgets := {gate.name for gate in call.budgets} - self._watched:
+            self._watched |= budgets
+            self._store.watch(budgets, self._woken.set)
+        if self.queue.head() is not self._asked_for:
+            self._woken.set()
+
+    def remove(self, waiter: Waiter, served: float = 0.0) -> None:
+        del waiter.places[self]
+        self.queue.remove(waiter, served)
+        if waiter is self._asked_for or self._asked_for is None:
+            self._woken.set()
+
+    async def _pump(self) -> None:
+        self._store.watch(self._watched, self._woken.set)
+        try:
+            while self.queue:
+                self._woken.clear()
+                self.queue.unpark()
+                wait = await self._admit_all()
+                if self.queue and not self._woken.is_set():
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(max(wait, SHORTEST_SLEEP) if wait < math.inf else None):
+                            await self._woken.wait()
+                else:
+                    await asyncio.sleep(0)
+        except Exception as error:
+            for waiter in self.queue:
+                waiter.leave()
+                if not waiter.fate.done():
+                    waiter.fate.set_exception(error)
+        finally:
+            self._store.unwatch(self._watched, self._woken.set)
+            if self._claimed:
+                self._store.post(Withdraw(self._claimed, self.claimant))
+            self._done(self)
+
+    async def _admit_all(self) -> float:
+        """Admits until the head must wait, and gives the time to sleep."""
+        soonest, steps = math.inf, 0
+        while waiter := self.queue.head():
+            steps += 1
+            if steps % STEPS_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+                continue
+            obstacle = await self._admit(waiter)
+            if obstacle is None or self not in waiter.places:
+                continue
+            if waiter.should_rethink(obstacle, self._store.now()):
+                self._rethink(waiter)
+                if self not in waiter.places:
+                    continue
+            soonest = min(soonest, obstacle.wait)
+            if not obstacle.gate.own:
+                await self._review(obstacle)
+                return soonest
+            self.queue.park(waiter)
+        self._asked_for = None
+        return soonest
+
+    async def _admit(self, waiter: Waiter) -> Obstacle | None:
+        call, leg, store = waiter.call, waiter.places[self], self._store
+        self._asked_for = waiter
+        asker = asker_of(call, leg, waiter.since, self.claimant)
+        result = await store.apply(Admit(paths_of(self.keyring, store), call.budgets, asker, self._claimed))
+        if isinstance(result, Obstacle):
+            self._claimed = result.gate.name if is_claimed(result) else None
+            return result
+        self._claimed = None
+        if self not in waiter.places or waiter.fate.done():  # it left, or won elsewhere, meanwhile
+            store.post(Settle(result, None, sent=False))
+            if self in waiter.places:
+                waiter.leave()
+            return None
+        self.remove(waiter, TOKENS_PER_REQUEST + result.demand.input + result.demand.output)
+        waiter.leave()
+        waiter.fate.set_result((leg, result))
+        return None
+
+    async def _review(self, obstacle: Obstacle) -> None:
+        """The target has shut. Those behind the head may have less time than it, or somewhere else to go."""
+        opens = self._store.now() + obstacle.least
+        if obstacle.cause in QUEUEING or opens < self._reviewed + SHORTEST_SLEEP or not obstacle.least:
+            return
+        self._reviewed = opens
+        for index, waiter in enumerate(self.queue, 1):
+            if self in waiter.places and waiter.should_rethink(obstacle, opens - obstacle.least):
+                self._rethink(waiter)
+            if index % (8 * STEPS_BETWEEN_YIELDS) == 0:
+                await asyncio.sleep(0)

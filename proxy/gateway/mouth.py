@@ -1,0 +1,67 @@
+"""The caller's end of a stream. It stays silent while a real status can still be given."""
+
+import asyncio
+from contextlib import suppress
+
+from multidict import CIMultiDict
+
+from proxy.gateway.context import Outlet
+
+LONGEST_SILENCE = 90.0
+COMMENT_EVERY = 15.0
+LAST_WORDS_TIMEOUT = 5.0
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+class Mouth:
+    __slots__ = ("_commenting", "_every", "_outlet", "_spoke", "_timer", "answering", "started")
+
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self._timer: asyncio.TimerHandle | None = None
+        self._commenting: asyncio.Task[None] | None = None
+        self._every = COMMENT_EVERY
+        self._spoke = False
+        self.started = False  # the status has gone
+        self.answering = False  # so has part of an answer, and no other may follow it
+
+    def keep_alive(self, call_id: str, sdk_timeout: float) -> None:
+        silence = min(LONGEST_SILENCE, sdk_timeout / 2)
+        self._every = min(COMMENT_EVERY, silence)
+        self._timer = asyncio.get_running_loop().call_later(silence, self._tick, call_id)
+
+    def _tick(self, call_id: str) -> None:
+        if not self._spoke and (self._commenting is None or self._commenting.done()):
+            self._commenting = asyncio.create_task(self._comment(call_id))
+        self._spoke = False
+        self._timer = asyncio.get_running_loop().call_later(self._every, self._tick, call_id)
+
+    async def _comment(self, call_id: str) -> None:
+        if not self.started:
+            await self.start(
+                200, CIMultiDict({"content-type": "text/event-stream", "x-tidegate-request-id": call_id})
+            )
+        await self._outlet.write(KEEP_ALIVE)
+
+    async def start(self, status: int, headers: CIMultiDict[str]) -> None:
+        if not self.started:
+            self.started = True
+            await self._outlet.start(status, headers)
+
+    async def say(self, data: bytes) -> None:
+        self._spoke = self.answering = True
+        await self._outlet.write(data)
+
+    async def end_with(self, event: bytes | None) -> None:
+        """Ends a failed stream with an error event or, where there can be none, a cut connection."""
+        if event is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_WORDS_TIMEOUT):
+                    return await self._outlet.write(event)
+        return self._outlet.abort()
+
+    def hush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._commenting:
+            self._commenting.cancel()

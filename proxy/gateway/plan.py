@@ -1,0 +1,163 @@
+"""Which targets and keys a call may use, and in what order."""
+
+from difflib import get_close_matches
+
+from proxy.config.model import Provider, Route, Target
+from proxy.config.routing import reaches
+from proxy.core.demand import Gate
+from proxy.dialects.base import Request
+from proxy.gateway.call import Call, Leg, owner_name
+from proxy.gateway.context import Caller, Rejected
+from proxy.gateway.directory import NO_MODEL, Desk, Directory
+
+SUBSCRIPTION_TOKEN = "sk-ant-oat"
+MOST_ROUTES_LISTED = 50
+
+
+def find_route(directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]) -> Route:
+    if request.model is None:
+        return _route_without_model(directory, request, caller, issuers)
+    return named_route(directory, request.model, caller)
+
+
+def named_route(directory: Directory, model: str, caller: Caller) -> Route:
+    route = directory.route(model, caller.dialect)
+    if route is None:
+        names = reachable_routes(directory, caller)
+        close = get_close_matches(model, names, 1)
+        message = f"there is no route for the model {model!r}" + (
+            f"; did you mean {close[0]!r}?" if close else "."
+        )
+        message += f" Routes: {', '.join(names[:MOST_ROUTES_LISTED]) or 'none'}."
+        if not (caller.client and caller.client.routes is not None):
+            message += f" Or ask for provider/model, of: {', '.join(directory.config.providers) or 'none'}."
+        raise Rejected(404, "model_not_found", message)
+    if caller.client and not reaches(caller.client, route, model):
+        raise Rejected(403, "route_not_allowed", f"client {caller.client.name} may not use {model!r}")
+    return route
+
+
+def reachable_routes(directory: Directory, caller: Caller) -> list[str]:
+    client, routes = caller.client, directory.config.routes
+    return [name for name, route in routes.items() if not client or reaches(client, route, name)]
+
+
+def _route_without_model(
+    directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]
+) -> Route:
+    """Files, batches and the like go to whoever made them, else to the first provider of the caller's dialect."""
+    config = directory.config
+    fitting = [name for name, provider in config.providers.items() if provider.wire.dialect == caller.dialect]
+    made_by = [issuers[name].partition(" ")[2] for name in request.state_ids if name in issuers]
+    asked = caller.headers.get("x-tidegate-provider")
+    candidates = [asked] if asked else [*made_by, caller.dialect, *fitting]
+    name = next((name for name in candidates if name in config.providers), None)
+    if name is None:
+        wanted = f"named {asked[:64]!r}" if asked else f"of the {caller.dialect} dialect"
+        raise Rejected(
+            404, "provider_not_found", f"the call names no model, and there is no provider {wanted}"
+        )
+    whole = f"{name}/*"
+    if caller.client and not reaches(caller.client, Route(name=whole, targets=(Target(name, "*"),)), whole):
+        message = f"the call names no model, so client {caller.client.name} needs {whole!r} among its routes"
+        raise Rejected(403, "route_not_allowed", message)
+    return Route(name=whole, targets=(Target(name, NO_MODEL),), retry=config.retry, timeouts=config.timeouts)
+
+
+async def lay_out(call: Call, now: float) -> None:
+    """Gives the call its legs."""
+    request, caller, directory = call.request, call.caller, call.directory
+    call.budgets = directory.budgets(caller)
+    targets = call.route.targets if caller.fallback else call.route.targets[:1]
+    legs: list[Leg] = []
+    for target in targets:
+        counting = request.api == "count_tokens"
+        desk = directory.desk(Target(target.provider, NO_MODEL) if counting else target, now)
+        if not desk.priced:
+            await desk.find_price()
+        leg = Leg(desk.keys, not legs)
+        if desk.provider.caller_keys != "never":
+            _use_callers_key(leg, call, now)
+        _check(leg, desk, call)
+        legs.append(leg)
+    if request.state_ids:
+        _keep_with_state(legs, call)
+    elif len(legs) > 1 and caller.prefers:
+        legs.sort(key=lambda leg: leg.keyring.desk.label != caller.prefers)
+    if request.reasoning_ids and not request.state_ids:
+        _keep_with_reasoning(legs, call)
+    call.legs = legs
+
+
+def _use_callers_key(leg: Leg, call: Call, now: float) -> None:
+    desk, credential = leg.keyring.desk, call.caller.credential
+    provider = desk.provider
+    leads = provider.name == call.route.targets[0].provider
+    if credential and leads and _takes(provider, credential):
+        leg.keyring = call.directory.callers_keyring(desk, credential, now)
+    elif not provider.keys and leads:
+        names = " or ".join(provider.preset.key_variables)
+        fix = f", or start the proxy with {names} set" if names and call.directory.config.path is None else ""
+        leg.skip(401, "missing_api_key", f"the proxy has no key for {provider.name}: send your own{fix}")
+    elif not provider.keys:
+        leg.skip(
+            400, "unsupported_by_target", "a caller's key goes only to the provider that leads the route"
+        )
+
+
+def _takes(provider: Provider, credential: str) -> bool:
+    return provider.caller_keys == "always" or credential.startswith(SUBSCRIPTION_TOKEN)
+
+
+def _check(leg: Leg, desk: Desk, call: Call) -> None:
+    request, context = call.request, desk.settings.context
+    if context and (tokens := desk.estimator.input(request.input_tokens)) > context:
+        reason = f"prompt is too long: about {tokens} tokens > {context} maximum context length"
+        leg.skip(400, "context_length_exceeded", reason)
+    elif desk.price is None and desk.model and not leg.closed and _counts_money(leg, call):
+        leg.skip(400, "model_not_priced", "a `usd` limit applies, and this model has no known `price`")
+    elif request.api == "embeddings" and not _same_model(desk.model, call.route.targets[0].model):
+        leg.skip(400, "unsupported_by_target", "another model's vectors would spoil an index")
+    elif request.api == "other" and request.model and desk.provider.wire.dialect != call.caller.dialect:
+        leg.skip(400, "unsupported_by_target", "it speaks another dialect, and this path is not translated")
+
+
+def _counts_money(leg: Leg, call: Call) -> bool:
+    path = leg.keyring.paths[0]
+    gates: tuple[Gate, ...] = (path.model, path.provider, *call.budgets)
+    return any(limit.meter == "usd" for gate in gates for _, limit in gate.caps)
+
+
+def _same_model(model: str, other: str) -> bool:
+    """A reseller puts the maker's name before a model's."""
+    return model == other or model.endswith(f"/{other}") or other.endswith(f"/{model}")
+
+
+def _issuing_key(leg: Leg, issuer: str) -> str | None:
+    name = leg.keyring.desk.provider.name
+    return next((path.key_id for path in leg.keyring.paths if owner_name(name, path.key_id) == issuer), None)
+
+
+def _keep_with_state(legs: list[Leg], call: Call) -> None:
+    issuer = next((call.issuers[name] for name in call.request.state_ids if name in call.issuers), None)
+    provider = issuer.partition(" ")[2] if issuer else call.route.targets[0].provider
+    for leg in legs:
+        if leg.keyring.desk.provider.name != provider:
+            leg.skip(
+                400, "unsupported_by_target", f"the call names something that only {provider} has stored"
+            )
+        elif issuer and not leg.keyring.callers and (key_id := _issuing_key(leg, issuer)):
+            leg.keyring = leg.keyring.desk.pinned[key_id]
+
+
+def _keep_with_reasoning(legs: list[Leg], call: Call) -> None:
+    known = [call.issuers[name] for name in call.request.reasoning_ids if name in call.issuers]
+    for index, leg in enumerate(legs):
+        key_id = _issuing_key(leg, known[-1]) if known else None
+        if not leg.closed and (key_id or (not known and leg.is_first)):
+            if key_id and len(leg.keyring.paths) > 1:
+                legs.insert(0, Leg(leg.keyring.desk.pinned[key_id], leg.is_first, home=True))
+            else:
+                leg.home = True
+                legs.insert(0, legs.pop(index))
+            return

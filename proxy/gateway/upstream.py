@@ -1,0 +1,128 @@
+"""The HTTP client, behind the small interface that the gateway needs."""
+
+import errno
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Protocol
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Fault(Exception):
+    """The exchange failed below HTTP."""
+
+    def __init__(self, reason: str, *, sent: bool = True, ours: bool = False) -> None:
+        super().__init__(reason)
+        self.sent = sent  # the provider may have got the call
+        self.ours = ours  # this machine ran out of something
+
+
+class Response(Protocol):
+    status: int
+    headers: Mapping[str, str]
+
+    async def read(self) -> bytes:
+        """What has arrived, decoded; empty at the end."""
+
+    def close(self) -> None: ...
+
+
+class Upstream(Protocol):
+    async def send(
+        self, method: str, url: str, headers: CIMultiDict[str], body: bytes, connect: float
+    ) -> Response: ...
+
+    async def close(self) -> None: ...
+
+
+class _Response:
+    __slots__ = ("_response", "headers", "status")
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self.status = response.status
+        self.headers: Mapping[str, str] = response.headers
+
+    async def read(self) -> bytes:
+        try:
+            return await self._response.content.readany()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise Fault("the reply was cut off") from error
+
+    def close(self) -> None:
+        self._response.close()  # a connection whose reply was whole is already back in the pool
+
+
+class HttpUpstream:
+    def __init__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            max_line_size=1 << 16,
+            max_field_size=1 << 16,
+        )
+
+    async def send(
+        self, method: str, url: str, headers: CIMultiDict[str], body: bytes, connect: float
+    ) -> Response:
+        address, proxy = _address(url)
+        try:
+            response = await self._session.request(
+                method,
+                address,
+                headers=headers,
+                data=body or None,
+                allow_redirects=False,
+                proxy=proxy,
+                timeout=_timeout(connect),
+            )
+        except (aiohttp.ClientError, OSError) as error:
+            raise _fault(error, address) from error
+        return _Response(response)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+@lru_cache(maxsize=1024)
+def _address(url: str) -> tuple[URL, URL | None]:
+    # aiohttp's `trust_env` would look this up, and read .netrc, on a thread for every call.
+    address = URL(url, encoded=True)
+    proxy = getproxies().get(address.scheme)
+    if not proxy or proxy_bypass(address.host_port_subcomponent or ""):
+        return address, None
+    return address, URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+@lru_cache(maxsize=64)
+def _timeout(connect: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=connect if connect < float("inf") else None)
+
+
+def _fault(error: Exception, address: URL) -> Fault:
+    """Never quotes aiohttp's own text, which can hold a URL's password or a header."""
+    host = address.host_port_subcomponent
+    if isinstance(error, OSError) and error.errno in _OUR_FAULTS:
+        reason = f"the proxy itself ran short ({error.strerror}); raise its limit, as with `ulimit -n`"
+        return Fault(reason, sent=False, ours=True)
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = error.certificate_error
+        detail = (
+            cause.verify_message if isinstance(cause, ssl.SSLCertVerificationError) else "it is not valid"
+        )
+        return Fault(f"the TLS certificate of {host} was refused: {detail}", sent=False)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return Fault(f"the outbound proxy answered {error.status} for {host}", sent=False)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return Fault(f"cannot connect to {error.host}:{error.port}: {error.strerror}", sent=False)
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return Fault(f"connecting to {host} timed out", sent=False)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return Fault(f"{host} did not answer in HTTP")
+    return Fault(f"{host} closed the connection without an answer")

@@ -1,0 +1,86 @@
+"""Gives up on an attempt that has gone quiet. One timer serves all its limits, and output never touches it."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from types import TracebackType
+
+from proxy.config.model import Timeouts
+from proxy.core.limits import period_name
+
+LOOK_AGAIN = 1.0
+
+
+class Silence(Exception):
+    def __init__(self, reason: str, *, total: bool) -> None:
+        super().__init__(reason)
+        self.total = total  # the whole call's time is up
+
+
+class Watchdog:
+    __slots__ = (
+        *("_cancelling", "_ends", "_first", "_has_choice", "_idle", "_loop", "_silence", "_task", "_timer"),
+        *("_total", "heard_at", "writing"),
+    )
+
+    def __init__(
+        self, timeouts: Timeouts, stream: bool, spent: float, has_choice: Callable[[], bool]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._first = timeouts.first_token if stream else timeouts.reply
+        self._idle, self._total = timeouts.idle, timeouts.total
+        self._ends = self._loop.time() + timeouts.total - spent
+        self._has_choice = has_choice
+        self._silence: Silence | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self.heard_at: float | None = None  # when the last output came
+        self.writing = False  # a slow caller is not the provider's silence
+
+    def __enter__(self) -> "Watchdog":
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, self._cancelling = task, task.cancelling()
+        self._look_at(self._loop.time() + self._first)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._silence and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise self._silence from None
+
+    def first_output(self) -> None:
+        self.heard_at = self._loop.time()
+        if self._idle < self._first:
+            self._look_at(self.heard_at + self._idle)
+
+    def _look_at(self, when: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        when = min(when, self._ends)
+        self._timer = self._loop.call_at(when + 0.001, self._look) if when < math.inf else None
+
+    def _look(self) -> None:
+        now = self._loop.time()
+        if now >= self._ends:
+            self._bite(f"the answer took longer than `total` ({_span(self._total)})", total=True)
+        elif self.heard_at is None:
+            if self._has_choice():  # else a slow answer beats none
+                self._bite(f"no output in {_span(self._first)}")
+            else:
+                self._look_at(now + LOOK_AGAIN)
+        elif self.writing:
+            self._look_at(now + self._idle)
+        elif now - self.heard_at >= self._idle:
+            self._bite(f"the stream was silent for {_span(self._idle)}")
+        else:
+            self._look_at(self.heard_at + self._idle)
+
+    def _bite(self, reason: str, *, total: bool = False) -> None:
+        self._silence = Silence(reason, total=total)
+        self._task.cancel()
+
+
+def _span(seconds: float) -> str:
+    name = period_name(seconds)
+    return name if name[0].isdigit() else f"1{name}"

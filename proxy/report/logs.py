@@ -1,0 +1,152 @@
+"""One line for each call and each message: readable on a terminal, JSON anywhere else."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+from msgspec import Struct, json
+
+from proxy.core.events import CallReport
+
+FLUSH_EVERY = 0.05
+MOST_UNWRITTEN = 8 << 20
+COLOURS = {"delivered": 32, "rejected": 33, "cancelled": 33, "warning": 33, "info": 2}
+RED = 31
+
+
+class CallLine(Struct, omit_defaults=True):
+    time: datetime
+    event: str
+    id: str
+    outcome: str
+    status: int
+    api: str
+    attempts: int
+    waited_ms: int
+    took_ms: int
+    model: str | None = None
+    target: str | None = None
+    job: str | None = None
+    client: str | None = None
+    stream: bool = False
+    fell_back: bool = False
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float = 0.0
+    failures: list[str] = []
+    state: str | None = None
+    reason: str | None = None
+
+
+class Log(logging.Handler):
+    """Lines are written in batches by a thread, so that a slow or stuck reader never holds a call up."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream = stream
+        self._terminal = stream.isatty()
+        self._encode = json.Encoder().encode
+        self._lines: list[bytes] = []
+        self._size = self._dropped = 0
+        self._loop = asyncio.get_running_loop()
+        self._writer: asyncio.Task[None] | None = None
+
+    def call(self, report: CallReport) -> None:
+        line = CallLine(
+            datetime.now(UTC),
+            "call",
+            report.id,
+            report.outcome,
+            report.status,
+            report.api,
+            len(report.verdicts),
+            round(report.waited * 1000),
+            round(report.took * 1000),
+            report.model,
+            report.target,
+            report.job,
+            report.client,
+            report.stream,
+            report.fell_back,
+            report.input_tokens,
+            report.output_tokens,
+            round(report.usd, 8),
+            [f"{target}: {kind}" for target, kind in report.verdicts if kind != "ok"],
+            report.state,
+            report.reason,
+        )
+        self._add(_readable(line.outcome, _describe(line)) if self._terminal else self._encode(line))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level, text = record.levelname.lower(), record.getMessage().encode(errors="replace").decode()
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+        if self._terminal:
+            line = _readable(level, text) + (f"\n{trace}".encode(errors="replace") if trace else b"")
+        else:
+            fields: dict[str, Any] = {
+                "time": datetime.now(UTC),
+                "event": "log",
+                "level": level,
+                "message": text,
+            }
+            line = self._encode(
+                fields | getattr(record, "fields", {}) | ({"trace": ascii(trace)} if trace else {})
+            )
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._add, line)
+
+    def _add(self, line: bytes) -> None:
+        if self._size > MOST_UNWRITTEN:
+            self._dropped += 1
+            return
+        self._lines.append(line)
+        self._size += len(line)
+        if self._writer is None:
+            self._writer = self._loop.create_task(self._write_soon())
+
+    async def _write_soon(self) -> None:
+        while self._lines:
+            await asyncio.sleep(FLUSH_EVERY)
+            lines, self._lines, self._size = self._lines, [], 0
+            await asyncio.to_thread(self._write, b"\n".join(lines).decode() + "\n")
+            if self._dropped:
+                logging.getLogger("tidegate").warning(
+                    "%d log lines were dropped: nobody was reading", self._dropped
+                )
+                self._dropped = 0
+        self._writer = None
+
+    def _write(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    async def drain(self) -> None:
+        await asyncio.sleep(0)
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=2)
+
+
+def _describe(line: CallLine) -> str:
+    words = [str(line.status), line.model or line.api]
+    if line.target and line.target != line.model:
+        words.append(f"→ {line.target}")
+    words.append(f"{line.took_ms / 1000:.2f}s")
+    details = {
+        "waited": f"{line.waited_ms / 1000:.2f}s" if line.waited_ms else None,
+        "attempts": line.attempts if line.attempts > 1 else None,
+        "tokens": f"{line.input_tokens}+{line.output_tokens}" if line.input_tokens else None,
+        "job": line.job,
+        "client": line.client,
+    }
+    words += [f"{name}={value}" for name, value in details.items() if value]
+    return " ".join(words) + (f" ({line.reason})" if line.reason else "")
+
+
+def _readable(label: str, text: str) -> bytes:
+    """Control characters in anybody's text would move the cursor or forge a line."""
+    plain = text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return f"{time.strftime('%H:%M:%S')} \x1b[{COLOURS.get(label, RED)}m{label:<9}\x1b[0m {plain}".encode()
