@@ -113,7 +113,8 @@ def strip_messages(fields: Fields, foreign: frozenset[str]) -> None:
             if len(staying) < len(blocks):
                 message["content"] = raw(staying)
         kept.append(message)
-        turns.append((attempt(TEXT, message.get("role")) or "", types))
+        role = attempt(TEXT, message.get("role"))
+        turns.append((role or "", types))
     fields["messages"] = raw(kept)
     if dig(attempt(ANY, fields.get("thinking")), "type") == "enabled" and not may_think(turns):
         _stop_thinking(fields)
@@ -136,7 +137,7 @@ def may_think(turns: list[tuple[str, list[str]]]) -> bool:
 def _stop_thinking(fields: Fields) -> None:
     del fields["thinking"]
     management = attempt(ANY, fields.get("context_management"))
-    if isinstance(edits := dig(management, "edits"), list):
+    if management and isinstance(edits := dig(management, "edits"), list):
         # Edits that clear thinking are refused while it is off.
         management["edits"] = [e for e in edits if not str(dig(e, "type")).startswith("clear_thinking")]
         fields["context_management"] = raw(management)

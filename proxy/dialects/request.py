@@ -81,7 +81,8 @@ def _read_understood(request: Request) -> None:
         request.input_tokens = _embedding_tokens(request)
         return
     if api == "chat":
-        request.choices = field(fields, "n", _CHOICES) or 1
+        choices = field(fields, "n", _CHOICES)
+        request.choices = choices or 1
     elif api == "responses":
         field(fields, "previous_response_id", TEXT)
         in_conversation = bool(_ids_in(fields.get("conversation")))

@@ -232,7 +232,7 @@ class Embeddings(Envelope, gc=False):
     data: Raw = Raw()
 
     def is_answer(self) -> bool:
-        return memoryview(self.data)[:1] == b"["
+        return bytes(memoryview(self.data)[:1]) == b"["
 
 
 class OtherReply(Envelope, gc=False):
