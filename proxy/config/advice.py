@@ -38,6 +38,6 @@ def _clients(config: Config) -> Iterator[str]:
         if client.key in provider_keys:
             yield f"client {name} has a provider's key as its own, so it can go round the proxy"
         if not is_loopback(config.host) and len(client.key.secret) < SHORTEST_PUBLIC_KEY:
-            yield f"client {name} has a short key; beyond loopback use one such as `openssl rand -hex 24` gives"
+            yield f"client {name} has a short key; beyond loopback use one from `openssl rand -hex 24`"
     if config.clients and not any(client.admin for client in config.clients.values()):
         yield "no client has `admin: true`, so nobody can see status, metrics or the dashboard"

@@ -62,7 +62,7 @@ def shared_slots(config: Config, slots: Slots) -> Iterator[str]:
             continue
         zone = config.jobs[names[0]].timezone
         when = f"{datetime.fromtimestamp(time, ZoneInfo(zone)):%a %Y-%m-%d %H:%M} {zone}"
-        yield f"jobs {', '.join(names)} share a slot (next on {when}) with no stagger; give them `stagger: 2m`"
+        yield f"jobs {', '.join(names)} share a slot (next on {when}) with no stagger; add `stagger: 2m`"
 
 
 def excess_needs(config: Config, slots: Slots) -> Iterator[str]:

@@ -53,7 +53,8 @@ _TOO_LONG = _any(
 )
 _BAD_KEY = _any(
     r"(?:incorrect|invalid|missing|expired|wrong) (?:x-)?api[ _-]?key",
-    r"api[ _-]?key (?:\w{1,12} ){0,4}?(?:not valid|invalid|expired|revoked|disabled|leaked|blocked|not found)",
+    r"api[ _-]?key (?:\w{1,12} ){0,4}?"
+    r"(?:not valid|invalid|expired|revoked|disabled|leaked|blocked|not found)",
     r"(?:organization|account|key) has been (?:disabled|deactivated)",
     r"authentication fail|security token [^\n]{0,40}?(?:invalid|expired)",
 )
