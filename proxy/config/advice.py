@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from proxy.config.addresses import is_loopback
-from proxy.config.demand import excess_needs, shared_slots, upcoming_slots
-from proxy.config.model import Config
+from proxy.config.demand import Slots, excess_needs, shared_slots, upcoming_slots
+from proxy.config.model import Config, Needs
+from proxy.config.units import format_duration
 
 SHORTEST_PUBLIC_KEY = 16
 
@@ -15,6 +16,7 @@ def warnings_for(config: Config, now: float) -> list[str]:
     return [
         *_providers(config),
         *_clients(config),
+        *_jobs(config, slots),
         *shared_slots(config, slots),
         *excess_needs(config, slots),
     ]
@@ -28,6 +30,15 @@ def _providers(config: Config) -> Iterator[str]:
         keyed = not provider.keys or any(key.secret for key in provider.keys)
         if keyed and url.scheme == "http" and not is_loopback(url.hostname or ""):
             yield f"provider {name} is sent its key over plain HTTP; use https:// if the server has it"
+
+
+def _jobs(config: Config, slots: Slots) -> Iterator[str]:
+    for name, job in config.jobs.items():
+        if job.needs != Needs() and job.route is None:
+            yield f"job {name} has `needs` but no `route`, so they are checked against no provider's limits"
+        if name in slots and job.stagger >= slots[name].shortest_gap:
+            gap = format_duration(slots[name].shortest_gap)
+            yield f"job {name} has slots {gap} apart, so its stagger can push a run into the next one"
 
 
 def _clients(config: Config) -> Iterator[str]:

@@ -1,22 +1,28 @@
 """The quota math: when the jobs run, and whether what they need fits the declared limits."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import islice, takewhile
+from functools import cache
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
-
 from proxy.config.model import Config, Job
 from proxy.config.routing import resolve
-from proxy.core.limits import DAY, Limit, Limits, calendar_end
+from proxy.core.limits import DAY, HOUR, Limit, Limits, calendar_end
 
-HORIZON = 63 * DAY  # holds a whole calendar month, wherever it starts
-MOST_SLOTS = 100_000  # of one schedule; enough for a run each minute
+HORIZON = 93 * DAY  # holds a whole month of 31 days, wherever it starts
+MOST_SLOTS = 135_000  # of one schedule; enough for a run each minute
 
-Slots = dict[str, list[float]]  # by job, in order
+
+class Timetable(NamedTuple):
+    times: list[float]  # in order
+    shortest_gap: float
+
+
+Slots = dict[str, Timetable]  # by job; jobs on one schedule share the object
 
 
 class Run(NamedTuple):
@@ -33,25 +39,23 @@ class Quota(NamedTuple):
 
 
 def upcoming_slots(config: Config, now: float) -> Slots:
-    timetables: dict[tuple[str, str], list[float]] = {}
-    slots = {}
-    for name, job in config.jobs.items():
-        if job.schedule is None:
-            continue
-        timetable = job.schedule, job.timezone
-        if timetable not in timetables:
-            start = datetime.fromtimestamp(now, ZoneInfo(job.timezone))
-            times = (slot.timestamp() for slot in islice(CronSim(job.schedule, start), MOST_SLOTS))
-            timetables[timetable] = list(takewhile(lambda time: time <= now + HORIZON, times))
-        slots[name] = timetables[timetable]
-    return slots
+    @cache
+    def timetable(schedule: str, timezone: str) -> Timetable:
+        from cronsim import CronSim
+
+        start = datetime.fromtimestamp(now, ZoneInfo(timezone))
+        coming = (slot.timestamp() for slot in islice(CronSim(schedule, start), MOST_SLOTS))
+        times = list(takewhile(lambda time: time <= now + HORIZON, coming))
+        return Timetable(times, min((b - a for a, b in pairwise(times)), default=math.inf))
+
+    return {name: timetable(job.schedule, job.timezone) for name, job in config.jobs.items() if job.schedule}
 
 
 def shared_slots(config: Config, slots: Slots) -> Iterator[str]:
     starters = defaultdict(list)
-    for name, times in slots.items():
+    for name, timetable in slots.items():
         if not config.jobs[name].stagger:
-            for time in times:
+            for time in timetable.times:
                 starters[time].append(name)
     first_times: dict[tuple[str, ...], float] = {}
     for time in sorted(starters):
@@ -70,9 +74,12 @@ def excess_needs(config: Config, slots: Slots) -> Iterator[str]:
         for limit in quota.limits.rates:
             if limit.meter not in ("requests", "tokens"):
                 continue
+            allowed = limit.amount * quota.keys
+            if _upper_bound(quota.jobs, limit, slots) <= allowed:
+                continue
             runs = _busiest_period(quota.jobs, limit, slots)
             total = sum(run.need for run in runs)
-            if total <= limit.amount * quota.keys:
+            if total <= allowed:
                 continue
             counts = Counter(run.job for run in runs)
             jobs = ", ".join(name if n == 1 else f"{name} ({n:,} runs)" for name, n in counts.items())
@@ -101,12 +108,23 @@ def _quotas(config: Config) -> Iterator[Quota]:
             yield Quota(f"{name}/{model}", provider.models[model].limits, keys, jobs)
 
 
+def _upper_bound(jobs: list[Job], limit: Limit, slots: Slots) -> float:
+    """Spares the walk through every run where the needs plainly fit."""
+    longest = limit.seconds + (2 * HOUR if limit.calendar else 0)  # the clocks may go back
+    gaps = (slots[job.name].shortest_gap if job.name in slots else math.inf for job in jobs)
+    runs = (max(1, math.ceil(longest / gap)) for gap in gaps)
+    return float(sum(getattr(job.needs, limit.meter) * n for job, n in zip(jobs, runs, strict=True)))
+
+
 def _busiest_period(jobs: list[Job], limit: Limit, slots: Slots) -> list[Run]:
     needs = {job.name: need for job in jobs if (need := getattr(job.needs, limit.meter))}
     # A stagger longer than the period spreads the starts, so only a share of them falls in any one.
     shares = {job.name: limit.seconds / max(limit.seconds, job.stagger) for job in jobs}
     runs = sorted(
-        Run(time, job, need * shares[job]) for job, need in needs.items() for time in slots.get(job, ())
+        Run(time, job, need * shares[job])
+        for job, need in needs.items()
+        if job in slots
+        for time in slots[job].times
     )
     periods = _calendar_periods(runs, limit) if limit.calendar else [_busiest_window(runs, limit.seconds)]
     alone = [[Run(0, job, need)] for job, need in needs.items()]

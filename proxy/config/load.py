@@ -12,8 +12,7 @@ from proxy.config.addresses import DEFAULT_ADDRESS, is_url, parse_listen, parse_
 from proxy.config.errors import ConfigError, Place, Source
 from proxy.config.limits import build_limits
 from proxy.config.model import Bounds, Client, Config, Job, Needs, RedisState, Route, Timeouts
-from proxy.config.providers import build_provider, discover_providers, key_from, make_key
-from proxy.config.reader import read_file
+from proxy.config.providers import ADMIN_KEY_VARIABLE, build_provider, discover_providers, key_from, make_key
 from proxy.config.shape import ClientSection, File, JobSection, RetrySection, RouteSection, StateSection
 from proxy.config.units import format_duration
 from proxy.config.validate import validate
@@ -21,7 +20,6 @@ from proxy.core.settings import HoldPolicy, RetryPolicy
 
 DEFAULT_PATH = "tidegate.yaml"
 IN_MEMORY = ":memory:"
-ADMIN_KEY_VARIABLE = "TIDEGATE_KEY"
 
 T = TypeVar("T")
 
@@ -42,6 +40,8 @@ def load_config(path: str | None = None, environ: Mapping[str, str] = os.environ
 
 
 def parse_config(text: str, environ: Mapping[str, str], path: str = DEFAULT_PATH) -> Config:
+    from proxy.config.reader import read_file  # with no file, YAML is never imported
+
     source = Source(path)
     config = _build(read_file(text, environ, source), environ, source)
     validate(config, source)

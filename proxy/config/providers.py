@@ -17,6 +17,7 @@ from proxy.core.wire import Dialect, Wire
 from proxy.providers.presets import GENERIC, PRESETS
 from proxy.providers.types import Preset, Rule
 
+ADMIN_KEY_VARIABLE = "TIDEGATE_KEY"
 CALLER_KEYS = "caller"
 NO_KEY = "none"
 LOCAL_CONCURRENCY = 2
@@ -138,6 +139,8 @@ def _keys(
         raise source.mistake((*place, "keys"), "`caller` and `none` cannot be listed with other keys")
     keys: dict[str, Key] = {}
     for index, key in enumerate(map(make_key, secrets)):
+        if "," in key.secret:
+            raise source.mistake((*place, "keys", index), "a key has no comma; several go in a list")
         if keys.setdefault(key.id, key) is not key:
             raise source.mistake((*place, "keys", index), "this key is listed twice")
     return tuple(keys.values())
@@ -154,6 +157,9 @@ def _model(section: ModelSection, timezone: str, place: Place, source: Source) -
 
 
 def _rule(section: RuleSection, place: Place, source: Source) -> Rule:
+    if section.kind == "ok":
+        cause = "a failed reply cannot be `ok`; `bad_request` returns it to the caller unchanged"
+        raise source.mistake((*place, "kind"), cause)
     if not (section.status or section.code or section.match):
         raise source.mistake(place, "a rule needs a condition: `status`, `code` or `match`")
     return Rule(**{"name": f"{place[1]}.rules[{place[-1]}]", **section.given()})

@@ -17,6 +17,7 @@ from proxy.config.shape import ANCHOR_PREFIX, File, Section, fields_of
 from proxy.config.units import is_off
 
 MOST_VALUES = 200_000  # aliases can make a short file stand for a huge one
+MOST_MERGES = 50  # of `<<`, one inside another
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\})?")
 # Inside [ ] or { }, YAML takes the braces of an unquoted ${NAME} for a mapping. Private-use characters
@@ -26,12 +27,29 @@ _MASKED = "$\ue000\\1\ue001"
 _UNMASK = str.maketrans("\ue000\ue001", "{}")
 _TAG = "tag:yaml.org,2002:"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# What other tools call a key, where the spelling would not lead to ours.
+_OTHER_NAMES = {
+    "keys": "api_key api_keys apikey token",
+    "key": "api_key token",
+    "base_url": "url api_base endpoint host",
+    "listen": "host port bind address",
+    "state": "redis redis_url database",
+    "notify": "webhook webhooks alerts",
+    "routes": "models model_list",
+    "targets": "model models fallback fallbacks",
+    "schedule": "cron",
+    "timezone": "tz",
+    "attempts": "retries max_retries num_retries",
+    "concurrency": "parallel max_parallel_requests",
+    "usd": "budget max_budget cost",
+}
 
 Pairs = dict[str, tuple[Node, Node]]
 
 
 def read_file(text: str, environ: Mapping[str, str], source: Source) -> File:
-    root = _compose(text, source)
+    # Text copied from a web page has no-break spaces, which YAML takes for neither indent nor separator.
+    root = _compose(text.replace("\xa0", " "), source)
     if root is None or _is_null(root):
         return File()
     file: File = _Reader(environ, source).read(File, root, ())
@@ -59,6 +77,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, source: Source) -> s
         cause = f"{context} from line {error.context_mark.line + 1}, {cause}"
     if re.match(r" *\t", lines[number]):
         cause += "; indent with spaces, not tabs"
+    elif lines[number].lstrip().startswith("```"):
+        cause += "; remove the ``` lines, which belong to Markdown"
     elif re.search(r"(^|[\s\[{,])([*@%]|\[::)|:\w+:\s*$", lines[number]):
         cause += "; put quotes round a value that starts with * @ % or [, or ends with a colon"
     return f"{source.path}:{number + 1}: not valid YAML: {cause}"
@@ -81,11 +101,16 @@ class _Reader:
         self.environ = environ
         self.source = source
         self.merged: dict[Node, Pairs | None] = {}  # None while a mapping's merges are being followed
+        self.values = 0
+
+    def _count(self, values: int, place: Place) -> None:
+        self.values += values
+        if self.values > MOST_VALUES:
+            raise self.source.mistake(place, f"the file stands for more than {MOST_VALUES:,} values")
 
     def read(self, hint: Any, node: Node, place: Place) -> Any:
         """The value, or None if the file leaves it empty."""
-        if len(self.source.lines) > MOST_VALUES:
-            raise self.source.mistake(place, f"the file stands for more than {MOST_VALUES:,} values")
+        self._count(1, place)
         if not node.tag.startswith(_TAG):
             raise self.source.mistake(place, "YAML tags (`!name`) are not supported; a variable is ${NAME}")
         origin = get_origin(hint)
@@ -150,7 +175,7 @@ class _Reader:
             values = [self.read(hint, node, place)]
         return tuple(value for value in values if value is not None)
 
-    def _pairs(self, node: Node, place: Place, expected: str) -> Pairs:
+    def _pairs(self, node: Node, place: Place, expected: str, depth: int = 0) -> Pairs:
         """A mapping's entries, with its merge keys (`<<`) followed."""
         if _is_null(node):
             return {}
@@ -161,6 +186,8 @@ class _Reader:
             if (known := self.merged[node]) is None:
                 raise self._at(node, place, "this mapping is merged into itself")
             return known
+        if depth > MOST_MERGES:
+            raise self._at(node, place, f"merges (`<<`) are nested more than {MOST_MERGES} deep")
         self.merged[node] = None
         own: Pairs = {}
         inherited: Pairs = {}
@@ -170,7 +197,9 @@ class _Reader:
             name = _text(key)
             if key.tag == f"{_TAG}merge":
                 for parent in child.value if isinstance(child, SequenceNode) else [child]:
-                    for entry in self._pairs(parent, place, "a mapping to merge").items():
+                    entries = self._pairs(parent, place, "a mapping to merge", depth + 1)
+                    self._count(len(entries), place)
+                    for entry in entries.items():
                         inherited.setdefault(*entry)
             elif name in own:
                 first = _line(own[name][0])
@@ -231,4 +260,7 @@ def _unknown_key(name: str, section: type[Section]) -> str:
     for parent, field in fields.items():
         if isinstance(field.hint, type) and issubclass(field.hint, Section) and name in fields_of(field.hint):
             return f"unknown key `{name}`; it belongs under `{parent}`"
+    for ours in fields:
+        if name.lower() in _OTHER_NAMES.get(ours, "").split():
+            return f"unknown key `{name}`; did you mean `{ours}`?"
     return unknown("key", name, fields)

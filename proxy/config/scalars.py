@@ -62,6 +62,8 @@ def _count_per(period: str) -> Scalar:
     """For `rpm` and its like, where the key names the period. Repeating the period does no harm."""
 
     def parse(text: str) -> units.Rate:
+        if units.is_off(text):
+            raise ValueError("for no limit, leave it out")
         rate = units.parse_rate(text if "/" in text else f"{units.parse_count(text)}/{period}")
         if rate.seconds != units.parse_rate(f"1/{period}").seconds:
             raise ValueError(f"this key counts per {period}; use `requests` or `tokens` for other periods")
@@ -89,7 +91,7 @@ def parse_secret(text: str) -> str:
 
 def _target(text: str) -> Target:
     provider, _, model = (part.strip() for part in text.partition("/"))
-    if not provider or not model or re.search(r"\s", model) or not text.isprintable():
+    if not provider or not model or re.search(r"[\s,]", model) or not text.isprintable():
         raise ValueError("expected provider/model, such as openai/gpt-5-mini; several go in a list")
     return Target(provider, model)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from proxy.config.providers import DEFAULT_PROVIDERS, key_variable
+from proxy.config.providers import ADMIN_KEY_VARIABLE, DEFAULT_PROVIDERS, key_variable
 from proxy.providers.presets import PRESETS
 
 _HEAD = """\
@@ -21,7 +21,8 @@ _ROUTES_HEAD = """\
 # The model names that callers ask for, each with its targets, best first.
 routes:
 """
-_TAIL = """
+_SUBSCRIPTION = "    # Every call is billed to this key. For callers on a subscription, say `keys: caller`.\n"
+_JOBS = """
 # Scheduled callers: `tidegate run morning-briefing -- COMMAND`.
 # jobs:
 #   morning-briefing:
@@ -31,9 +32,9 @@ _TAIL = """
 #     stagger: 2m
 
 # With clients, every request needs one of their keys.
-# clients:
-#   ops: {key: "${TIDEGATE_KEY}", admin: true}
-
+"""
+_CLIENTS = ("clients:", '  ops: {key: "${TIDEGATE_KEY}", admin: true}')
+_NOTIFY = """
 # Who hears when a provider is held or a run is missed.
 # notify: ["${SLACK_WEBHOOK}"]
 """
@@ -46,7 +47,8 @@ def starter_text(environ: Mapping[str, str]) -> str:
     text = _HEAD
     for name in names:
         keys = f'["${{{variables[name]}}}"]' if usable else "caller            # each caller's own key"
-        text += f"  {name}:\n    keys: {keys}\n{_LIMITS}"
+        text += f"  {name}:\n    keys: {keys}\n"
+        text += (_SUBSCRIPTION if usable and name == "anthropic" else "") + _LIMITS
     for name, variable in variables.items():
         if name not in usable:
             text += f"  # {name}:\n  #   base_url: https://HOST/PATH    # your account's own\n"
@@ -55,4 +57,7 @@ def starter_text(environ: Mapping[str, str]) -> str:
     text += f"  # briefing: [{names[0]}/MODEL, {names[-1]}/FALLBACK-MODEL]\n"
     if "anthropic" in names[1:]:
         text += '  "claude-*": ["anthropic/*"]\n'
-    return text + f'  "*": ["{names[0]}/*"]    # any other name, as asked\n' + _TAIL
+    text += f'  "*": ["{names[0]}/*"]    # any other name, as asked\n' + _JOBS
+    # With no file that variable guards the proxy, and writing one must not unlock it.
+    comment = "" if environ.get(ADMIN_KEY_VARIABLE, "").strip() else "# "
+    return text + "".join(f"{comment}{line}\n" for line in _CLIENTS) + _NOTIFY

@@ -37,16 +37,17 @@ def _listen(config: Config, source: Source) -> None:
 
 def _targets(config: Config, source: Source) -> None:
     for name, route in config.routes.items():
+        first: dict[Target, int] = {}
         for index, target in enumerate(route.targets):
             place = ("routes", name, "targets", index)
             if target.provider not in config.providers:
                 raise source.mistake(place, _unknown_provider(target.provider, config))
-            if target in route.targets[:index]:
+            if first.setdefault(target, index) != index:
                 raise source.mistake(place, f"{quoted(str(target))} is listed twice")
 
 
 def _unknown_provider(name: str, config: Config) -> str:
-    if name in PRESETS:
+    if name in PRESETS and name not in map(str.lower, config.providers):
         return f"unknown provider `{name}`; add `{name}:` under `providers`"
     return unknown("provider", name, config.providers)
 
@@ -58,8 +59,13 @@ def _unknown_route(name: str, config: Config) -> str:
 
 def _jobs(config: Config, source: Source) -> None:
     for name, job in config.jobs.items():
-        if job.route is not None and resolve(config, job.route) is None:
+        if job.route is None:
+            continue
+        if (route := resolve(config, job.route)) is None:
             raise source.mistake(("jobs", name, "route"), _unknown_route(job.route, config))
+        if any(WILDCARD in target.model for target in route.targets):
+            cause = "preflight cannot check a pattern; name the model that the job asks for"
+            raise source.mistake(("jobs", name, "route"), cause)
 
 
 def _clients(config: Config, source: Source) -> None:
@@ -93,9 +99,10 @@ def _prices(config: Config, source: Source) -> None:
             )
             raise source.mistake((*owner, "limits", "usd"), cause)
 
+    for target in _named_targets(config):
+        if config.providers[target.provider].budget:
+            require([target], ("providers", target.provider))
     for name, provider in config.providers.items():
-        if provider.budget:
-            require((t for t in _named_targets(config) if t.provider == name), ("providers", name))
         for model, declared in provider.models.items():
             if caps_money(declared.limits):
                 require([Target(name, model)], ("providers", name, "models", model))
