@@ -54,6 +54,20 @@ def test_a_block_in_the_manual_passes_check(check, text):
     assert result.exit_code == 0, result.output
 
 
+def test_the_long_forms_load_and_their_values_are_the_defaults(load):
+    text = Path(__file__).with_name("long_forms.yaml").read_text(encoding="utf-8")
+    Draft7Validator(SCHEMA).validate(yaml.safe_load(text))
+    written = load(text, **environment_for(text))
+    bare = load("providers: {ollama: }\nroutes: {briefing: ollama/m}\njobs: {morning-briefing: }")
+
+    def settings(config):
+        route, job = config.routes["briefing"], config.jobs["morning-briefing"]
+        policies = config.retry, config.hold, config.timeouts
+        return config.host, config.port, policies, route.fallback_after, route.buffer, job.rerun, job.grace
+
+    assert settings(written) == settings(bare)
+
+
 def test_the_committed_schema_is_the_generated_one(tidegate):
     Draft7Validator.check_schema(SCHEMA)
     committed = (ROOT / "config/tidegate.schema.json").read_text(encoding="utf-8")
