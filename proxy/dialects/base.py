@@ -18,6 +18,10 @@ class Uncarriable(Exception):
     """This target cannot carry something that the call depends on. The message says what."""
 
 
+class Garbled(Exception):
+    """A provider's answer cannot be put into the caller's API. The message quotes no output."""
+
+
 class Request(Struct, kw_only=True):
     """A caller's call, read only as far as routing and admission need."""
 
@@ -36,7 +40,7 @@ class Request(Struct, kw_only=True):
     creates: bool = False  # whether sending it twice could make two of something
     state_ids: tuple[str, ...] = ()  # provider-side objects that it names
     reasoning_ids: tuple[str, ...] = ()  # fingerprints of signed or encrypted reasoning in its history
-    translated_reasoning: bool = False  # its history holds reasoning that a translation wrote
+    translated_reasoning: bool = False  # its history holds reasoning or ids that a translation wrote
 
 
 class Answer(Struct):

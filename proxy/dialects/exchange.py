@@ -11,6 +11,7 @@ from proxy.dialects.multipart import form_fields
 from proxy.dialects.quirks import apply_quirks, ask_for_usage
 from proxy.dialects.request import CAP_FIELDS, PATHS
 from proxy.dialects.streams import ChatStream, Follower, MessagesStream, ResponsesStream
+from proxy.dialects.translation.translate import Translated, translate_call
 
 _STRIPPERS = {
     "chat": reasoning.strip_chat,
@@ -50,11 +51,13 @@ def prepare(
     *,
     strip_reasoning: frozenset[str] = frozenset(),
     output_cap: int | None = None,
+    default_cap: int = 32_000,
 ) -> Exchange:
     """Raises Uncarriable if this target cannot take the call.
 
     `strip_reasoning` holds the fingerprints of reasoning that this target did not issue.
-    `output_cap` is set on a call that names none.
+    `output_cap` is set on a call that names none. Failing both, a translation into Messages,
+    which must name one, takes `default_cap`.
     """
     if request.api == "other":
         return _Relayed(request, request.path, _with_model(request, model))
@@ -67,7 +70,10 @@ def prepare(
     if request.output_cap is not None or not request.generates:
         output_cap = None
     if api != request.api:
-        raise Uncarriable(f"it does not serve /v1/{PATHS[request.api]}")
+        cap = request.output_cap if output_cap is None else output_cap
+        fields, tools = translate_call(request, wire, model, strip_reasoning, cap, default_cap)
+        _fit(api, fields, wire, request.stream, None)
+        return Translated(request, api, model, tools, PATHS[api], encode(fields))
 
     fields = request.fields.copy()
     if model != request.model:

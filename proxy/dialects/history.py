@@ -5,7 +5,8 @@ from typing import Any
 from msgspec import Raw, Struct, field, json
 
 from proxy.dialects import reasoning
-from proxy.dialects.jsontext import attempt, names
+from proxy.dialects.base import Malformed
+from proxy.dialects.jsontext import ABSENT, attempt, names
 
 BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1200
@@ -13,16 +14,15 @@ _PAGE_TOKENS = 2000
 _PAGE_BYTES = 60_000  # of base64
 _AUDIO_BYTES_PER_TOKEN = 1500
 _SEAL_BYTES_PER_TOKEN = 8
-
-_ABSENT = Raw()
+_DEEPEST = 32  # content within content
 
 
 class _Media(Struct, gc=False):
     """The inner object of an image, a document, a file or a sound."""
 
     type: str | None = None
-    data: Raw = _ABSENT
-    file_data: Raw = _ABSENT
+    data: Raw = ABSENT
+    file_data: Raw = ABSENT
     file_id: str | None = None
 
 
@@ -46,9 +46,9 @@ class _Node(Struct, gc=False):
     source: _Media | str | None = None
     file: _Media | None = None
     input_audio: _Media | None = None
-    image_url: Raw = _ABSENT
-    file_data: Raw = _ABSENT
-    result: Raw = _ABSENT
+    image_url: Raw = ABSENT
+    file_data: Raw = ABSENT
+    result: Raw = ABSENT
     file_id: str | None = None
 
 
@@ -65,15 +65,19 @@ class History(Struct):
     reasoning_ids: list[str] = field(default_factory=list)
     translated_reasoning: bool = False
 
-    def _walk(self, nodes: list[_Node]) -> None:
+    def _walk(self, nodes: list[_Node], depth: int = 0) -> None:
+        if depth > _DEEPEST:
+            raise Malformed("the conversation is nested too deeply")
         for node in nodes:
             kind = node.type
+            if node.id and reasoning.MARK in node.id:
+                self.translated_reasoning = True
             if kind in _PLAIN:
                 continue
             inner = node.content or node.output
             if inner:
                 if not isinstance(inner, str):
-                    self._walk(inner if isinstance(inner, list) else [inner])
+                    self._walk(inner if isinstance(inner, list) else [inner], depth + 1)
             elif kind == "item_reference" or not (kind or node.role):
                 self._reference(node.id or "")
             if kind is None:

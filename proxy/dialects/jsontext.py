@@ -14,12 +14,24 @@ ANY: json.Decoder[Any] = json.Decoder()
 FIELDS = json.Decoder(Fields)
 OBJECTS = json.Decoder(list[Fields])
 TEXT: json.Decoder[str | None] = json.Decoder(str | None)
+FLAG: json.Decoder[bool | None] = json.Decoder(bool | None)
+NUMBER: json.Decoder[float | None] = json.Decoder(float | None)
+ABSENT = Raw()
 
 encode = json.Encoder().encode
 
 
 def raw(value: object) -> Raw:
     return Raw(encode(value))
+
+
+def is_a(value: Raw, start: bytes) -> bool:
+    """Tells a value's kind by how it starts."""
+    return bytes(memoryview(value)[: len(start)]) == start
+
+
+def is_object(text: str) -> bool:
+    return attempt(FIELDS, text) is not None
 
 
 def attempt(decoder: json.Decoder[T], data: bytes | str | Raw | None) -> T | None:
@@ -46,7 +58,7 @@ def require(decoder: json.Decoder[T], data: bytes | Raw, what: str) -> T:
 
 def field(fields: Fields, name: str, decoder: json.Decoder[T]) -> T | None:
     value = fields.get(name)
-    return None if value is None else require(decoder, value, f"`{name}`")
+    return None if value is None or is_a(value, b"null") else require(decoder, value, f"`{name}`")
 
 
 def dig(value: object, *path: str) -> Any:

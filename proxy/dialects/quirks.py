@@ -18,6 +18,7 @@ _ESSENTIAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("dimensions", "previous_response_id", "conversation", "prompt", "background"), ()),
     **dict.fromkeys(("mcp_servers", "container", "moderation", "web_search_options"), ()),
     "n": (1,),
+    "inference_geo": ("global",),
     "tool_choice": ("auto", {"type": "auto"}),
     "function_call": ("auto",),
     "response_format": ({"type": "text"},),

@@ -12,6 +12,7 @@ MARK = "tidegate_"
 UNSIGNED = MARK + "unsigned"
 SIGNED = MARK + "signed:"  # then a Messages signature, which a Responses caller keeps for us
 REDACTED = MARK + "redacted:"
+CALL = MARK + "call:"  # then the thought signature of the next tool call
 REASONING_ID = "rs_" + MARK
 THINKING_TYPES = ("thinking", "redacted_thinking")
 
@@ -86,7 +87,7 @@ def strip_responses(fields: Fields, foreign: frozenset[str]) -> None:
             continue
         if kind == "reasoning":
             orphaned = False
-        elif orphaned and kind in ("message", "function_call", "custom_tool_call"):
+        elif MARK in item_id or (orphaned and kind in ("message", "function_call", "custom_tool_call")):
             item.pop("id", None)  # with its id, an item is refused unless its reasoning comes too
         kept.append(item)
     fields["input"] = raw(kept)

@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct, json
 
 from proxy.dialects.base import Api, Malformed, Request
 from proxy.dialects.history import BYTES_PER_TOKEN, escape_surplus, read_history
-from proxy.dialects.jsontext import ANY, FIELDS, TEXT, Fields, attempt, dig, field, names, require
+from proxy.dialects.jsontext import ANY, FIELDS, FLAG, TEXT, Fields, attempt, dig, field, names, require
 from proxy.dialects.multipart import form_fields
 
 PATHS: dict[Api, str] = {
@@ -48,7 +48,6 @@ class _Tool(Struct):
     container: Raw = Raw()
 
 
-_FLAG: json.Decoder[bool | None] = json.Decoder(bool | None)
 # Local servers take -1 for "no cap", and some callers write whole numbers as floats.
 _CAP: json.Decoder[float | None] = json.Decoder(Annotated[float, Meta(le=2**53)] | None)
 _CHOICES: json.Decoder[int | None] = json.Decoder(Annotated[int, Meta(ge=1, le=2**16)] | None)
@@ -75,7 +74,7 @@ def _read_understood(request: Request) -> None:
         raise Malformed("the request names no `model`")
     request.generates = api in CAP_FIELDS
     if request.generates:
-        request.stream = bool(field(fields, "stream", _FLAG))
+        request.stream = bool(field(fields, "stream", FLAG))
         request.output_cap = _output_cap(fields, CAP_FIELDS[api])
     if api == "embeddings":
         request.input_tokens = _embedding_tokens(request)
@@ -86,7 +85,7 @@ def _read_understood(request: Request) -> None:
     elif api == "responses":
         field(fields, "previous_response_id", TEXT)
         in_conversation = bool(_ids_in(fields.get("conversation")))
-        request.creates = bool(field(fields, "background", _FLAG)) or in_conversation
+        request.creates = bool(field(fields, "background", FLAG)) or in_conversation
         request.state_ids = (*_named_ids(fields), *_tool_ids(fields))
     else:
         request.state_ids = tuple(_ids_in(fields.get("container")))
@@ -114,7 +113,7 @@ def _read_other(request: Request) -> None:
         return
     request.fields = fields
     request.model = attempt(TEXT, fields.get("model")) or None
-    request.stream = bool(attempt(_FLAG, fields.get("stream")))
+    request.stream = bool(attempt(FLAG, fields.get("stream")))
     request.state_ids += tuple(_named_ids(fields))
     if request.generates:
         request.output_cap = _output_cap(fields, ("max_tokens",))

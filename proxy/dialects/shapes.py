@@ -6,14 +6,19 @@ from msgspec import Raw, Struct
 
 from proxy.core.usage import Usage
 from proxy.dialects import reasoning
-from proxy.dialects.jsontext import dig, encode, names
+from proxy.dialects.jsontext import dig, encode, is_a, names
 
-_FAILED_FINISHES = ("error", "network_error", "insufficient_system_resource")
+_FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
 def fault(message: str) -> bytes:
     """An error for a reply that is broken and does not say why."""
     return encode({"error": {"type": "api_error", "code": "bad_reply", "message": message}})
+
+
+def untranslatable(cause: Exception) -> bytes:
+    why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
+    return fault(f"the provider's answer cannot be translated: {why}")
 
 
 def count(usage: object, *path: str) -> int:
@@ -232,7 +237,7 @@ class Embeddings(Envelope, gc=False):
     data: Raw = Raw()
 
     def is_answer(self) -> bool:
-        return bytes(memoryview(self.data)[:1]) == b"["
+        return is_a(self.data, b"[")
 
 
 class OtherReply(Envelope, gc=False):

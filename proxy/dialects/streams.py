@@ -1,6 +1,7 @@
 """Follows a provider's event stream: where output begins, whether it truly ends, and what it used."""
 
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from msgspec import json
@@ -8,6 +9,7 @@ from msgspec import json
 from proxy.core.usage import Usage
 from proxy.dialects import sse
 from proxy.dialects.answers import complaint
+from proxy.dialects.base import Garbled
 from proxy.dialects.history import BYTES_PER_TOKEN
 from proxy.dialects.jsontext import attempt, dig
 from proxy.dialects.shapes import (
@@ -19,6 +21,7 @@ from proxy.dialects.shapes import (
     ResponsesEvent,
     fault,
     read_usage,
+    untranslatable,
 )
 
 Event = TypeVar("Event", bound=Envelope)
@@ -138,7 +141,15 @@ class _Understood(Follower, Generic[Event]):
         if self._produced > sse.LONGEST_EVENT:  # a translator keeps what it has seen
             self._fail(fault("the provider's answer is longer than 64 MiB"))
             return b""
-        return self._translator.event(event)
+        return self._translate(self._translator.event, event)
+
+    def _translate(self, step: Callable[[Any], bytes], given: object) -> bytes:
+        try:
+            return step(given)
+        except (Garbled, RecursionError) as error:
+            self.finished = False  # the caller has not seen the provider's finish, and never will
+            self._fail(untranslatable(error))
+            return b""
 
     def _ping(self, block: bytes) -> bytes:
         if not self.outputs:
@@ -156,7 +167,7 @@ class _Understood(Follower, Generic[Event]):
         self._over, self._skims = True, False
         if not self.finished:
             return b""
-        return self._translator.end(self._reported) if self._translator else last_event
+        return self._translate(self._translator.end, self._reported) if self._translator else last_event
 
 
 class ChatStream(_Understood[ChatReply]):

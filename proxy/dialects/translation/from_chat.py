@@ -1,0 +1,153 @@
+"""Reads a Chat Completions call into the shared form."""
+
+from msgspec import Raw, Struct, json
+
+from proxy.dialects.jsontext import ABSENT, FLAG, NUMBER, TEXT, Fields, field, is_a
+from proxy.dialects.translation import form
+from proxy.dialects.translation.form import Call, Media, Part, cannot_carry, tool_alias
+from proxy.dialects.translation.media import file_in, image_at
+
+_REFUSED = (
+    *("n", "audio", "modalities", "logprobs", "top_logprobs", "logit_bias"),
+    *("functions", "function_call", "web_search_options", "moderation"),
+)
+
+
+class _Attachment(Struct, gc=False):
+    url: Raw = ABSENT
+    detail: str | None = None
+    file_data: Raw = ABSENT
+    filename: str | None = None
+
+
+class _Part(Struct, gc=False):
+    type: str
+    text: str = ""
+    refusal: str = ""
+    image_url: _Attachment | str | None = None
+    file: _Attachment | None = None
+
+
+class _Function(Struct, gc=False):
+    name: str
+    arguments: str | None = None
+    description: str | None = None
+    parameters: Raw = ABSENT
+    strict: bool | None = None
+
+
+class _Tool(Struct, gc=False):
+    """A tool, a call of one or a choice of one."""
+
+    type: str = "function"
+    id: str = ""
+    function: _Function | None = None
+    allowed_tools: "_Allowed | None" = None
+
+    def as_function(self) -> _Function:
+        if self.function is None:
+            raise cannot_carry("a tool", self.type)
+        return self.function
+
+
+class _Allowed(Struct, gc=False):
+    mode: str
+    tools: list[_Tool]
+
+
+class _Message(Struct, gc=False):
+    role: str
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    tool_calls: list[_Tool] | None = None
+    tool_call_id: str | None = None
+    function_call: Raw = ABSENT
+    audio: Raw = ABSENT
+
+
+class Schema(Struct, gc=False):
+    """A format of the answer. Chat Completions nests it, and Responses does not."""
+
+    type: str = ""
+    name: str | None = None
+    description: str | None = None
+    schema: Raw = ABSENT
+    strict: bool | None = None
+    json_schema: "Schema | None" = None
+
+    def as_format(self) -> form.Format | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return form.Format()
+        inner = self.json_schema or self
+        if self.type != "json_schema" or not is_a(inner.schema, b"{"):
+            raise cannot_carry("an output format with no schema", self.type)
+        return form.Format(inner.schema, inner.name, inner.description, bool(inner.strict))
+
+
+_MESSAGES = json.Decoder(list[_Message])
+_TOOLS = json.Decoder(list[_Tool])
+_CHOICE: json.Decoder[str | _Tool] = json.Decoder(str | _Tool)
+_FORMAT = json.Decoder(Schema)
+_STOP: json.Decoder[str | list[str]] = json.Decoder(str | list[str])
+
+
+def read(fields: Fields) -> Call:
+    form.refuse_fields(fields, *_REFUSED)
+    call = read_hints(fields)
+    call.effort = field(fields, "reasoning_effort", TEXT)
+    stop = field(fields, "stop", _STOP) or []
+    call.stop = [stop] if isinstance(stop, str) else stop
+    if wanted := field(fields, "response_format", _FORMAT):
+        call.format = wanted.as_format()
+    for message in field(fields, "messages", _MESSAGES) or ():
+        _add_message(call, message)
+    for tool in field(fields, "tools", _TOOLS) or ():
+        function = tool.as_function()
+        call.offer(form.Tool(function.name, function.description, function.parameters, bool(function.strict)))
+    choice = field(fields, "tool_choice", _CHOICE)
+    if not isinstance(choice, _Tool):
+        call.choose(choice)
+    elif allowed := choice.allowed_tools:
+        call.allow_only({tool_alias(tool.as_function().name) for tool in allowed.tools}, allowed.mode)
+    else:
+        call.force(choice.as_function().name)
+    return call
+
+
+def read_hints(fields: Fields) -> Call:
+    """What both of OpenAI's APIs spell alike."""
+    return Call(
+        temperature=field(fields, "temperature", NUMBER),
+        top_p=field(fields, "top_p", NUMBER),
+        parallel_tools=field(fields, "parallel_tool_calls", FLAG) is not False,
+        wants_cache=is_a(fields.get("prompt_cache_key", ABSENT), b'"'),
+    )
+
+
+def _add_message(call: Call, message: _Message) -> None:
+    if is_a(message.function_call, b"{") or is_a(message.audio, b"{"):
+        raise cannot_carry("a message with `function_call` or `audio`")
+    given = message.content or message.refusal or []
+    content: list[str | Media] = [given] if isinstance(given, str) else [_part(part) for part in given]
+    if message.role == "tool":
+        call.add("user", [form.ToolResult(message.tool_call_id or "", content)])
+        return
+    parts: list[Part] = [*content]
+    for made in message.tool_calls or ():
+        function = made.as_function()
+        parts.append(form.ToolCall(made.id, tool_alias(function.name), function.arguments or "{}"))
+    call.add(form.role_of(message.role), parts)
+
+
+def _part(part: _Part) -> str | Media:
+    if part.type in ("text", "refusal"):
+        return part.text or part.refusal
+    if isinstance(part.image_url, str):
+        return image_at(Raw(json.encode(part.image_url)), None)
+    if part.image_url:
+        return image_at(part.image_url.url, part.image_url.detail)
+    if part.file:
+        return file_in(part.file.file_data, part.file.filename)
+    raise cannot_carry("content", part.type)

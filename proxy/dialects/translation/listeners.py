@@ -1,0 +1,207 @@
+"""Hears a provider's answer, whole or event by event, and has a voice say it."""
+
+from secrets import token_hex
+from typing import Any
+
+from proxy.core.usage import Usage
+from proxy.dialects import reasoning
+from proxy.dialects.base import Garbled
+from proxy.dialects.jsontext import dig, encode, is_object, names
+from proxy.dialects.shapes import (
+    Block,
+    ChatCall,
+    ChatMessage,
+    ChatReply,
+    MessagesEvent,
+    MessagesReply,
+    count,
+    read_usage,
+)
+from proxy.dialects.translation.voice import Ending, Piece, Stop, Voice
+
+_CHAT_STOPS: dict[str, Stop] = {
+    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "sensitive"), "filtered"),
+}
+_MESSAGES_STOPS: dict[str, Stop] = {
+    **dict.fromkeys(("end_turn", "stop_sequence"), "end"),
+    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
+    "tool_use": "tools",
+    "refusal": "filtered",
+}
+
+
+class Listener:
+    def __init__(self, voice: Voice) -> None:
+        self._voice = voice
+        self._stop: Stop = "end"
+
+    def end(self, usage: Any) -> bytes:
+        self._flush()
+        thought = count(usage, "completion_tokens_details", "reasoning_tokens") or count(
+            usage, "output_tokens_details", "thinking_tokens"
+        )
+        return self._voice.finish(Ending(self._stop, read_usage(usage) or Usage(), thought))
+
+    def _stopped(self, stop: Stop) -> None:
+        self._stop = stop
+        self._voice.cut = stop in ("length", "filtered")
+        self._flush()
+
+    def _flush(self) -> None:
+        self._voice.close()
+
+
+def _call_id(given: str | None) -> str:
+    return given or f"call_{token_hex(12)}"
+
+
+class ChatListener(Listener):
+    """Chat may interleave its tool calls. What comes while one is unfinished waits for the answer's end."""
+
+    def __init__(self, voice: Voice) -> None:
+        super().__init__(voice)
+        self._calls: dict[int | None, Piece] = {}  # the latest at each index
+        self._waiting: dict[int, Piece] = {}  # in order, by identity
+
+    def event(self, event: ChatReply) -> bytes:
+        for choice in event.choices or ():
+            self._voice.begin(event.model)
+            if choice.delta:
+                self._hear(choice.delta)
+            if choice.finish_reason:
+                self._stopped(_CHAT_STOPS.get(choice.finish_reason, "end"))
+        return self._voice.drain()
+
+    def whole(self, reply: ChatReply) -> bytes:
+        self._voice.begin(reply.model)
+        for choice in (reply.choices or [])[:1]:
+            message = choice.message or ChatMessage()
+            for index, call in enumerate(message.tool_calls or ()):
+                call.index = index
+            self._hear(message)
+            self._stopped(_CHAT_STOPS.get(choice.finish_reason or "", "end"))
+        return self.end(reply.usage)
+
+    def _hear(self, delta: ChatMessage) -> None:
+        if delta.audio or delta.images or delta.function_call:
+            raise Garbled("it holds audio, an image or a `function_call`")
+        if (thought := delta.reasoning_content or delta.reasoning) and isinstance(thought, str):
+            self._add(Piece("thought", fragments=[thought]))
+        if isinstance(content := delta.content, list):
+            self._hear_parts(content)
+        elif content and self._calls:
+            self._add(Piece("text", fragments=[content]))
+        elif content:
+            self._voice.say("text", content)
+        if delta.refusal:
+            self._add(Piece("refusal", fragments=[delta.refusal]))
+        for call in delta.tool_calls or ():
+            self._hear_call(call)
+
+    def _hear_parts(self, parts: list[Any]) -> None:
+        """Mistral's reasoning models answer in parts."""
+        for part in parts:
+            inner = dig(part, "thinking")
+            if thoughts := names(*[dig(each, "text") for each in inner] if isinstance(inner, list) else ()):
+                self._add(Piece("thought", fragments=thoughts))
+            if texts := names(dig(part, "text")):
+                self._add(Piece("text", fragments=texts))
+
+    def _hear_call(self, call: ChatCall) -> None:
+        name = call.function.name if call.function else None
+        given = call.function.arguments if call.function else None
+        text = given if isinstance(given, str) else "" if given is None else encode(given).decode()
+        piece = self._calls.get(call.index)
+        # Some servers give every call the same index, or none, and some repeat the name in each chunk.
+        if piece is None or (name and (call.id != piece.id if call.id else name != piece.name)):
+            if not name:
+                raise Garbled("a tool call has no name")
+            for seal in reasoning.call_seal(call.extra_content):
+                self._add(Piece("thought", seal=reasoning.CALL + seal))
+            piece = self._calls[call.index] = Piece("call", _call_id(call.id), name, fragments=names(text))
+            self._add(piece)
+        elif text and piece is self._voice.current:
+            self._voice.say("call", text)
+        elif text and id(piece) in self._waiting:
+            piece.fragments.append(text)
+        elif text.strip():
+            raise Garbled("a tool call went on after its end")
+
+    def _add(self, piece: Piece) -> None:
+        current = self._voice.current
+        if self._waiting or (current and current.kind == "call" and not is_object(current.text)):
+            self._waiting[id(piece)] = piece
+        else:
+            self._pass_on(piece)
+
+    def _pass_on(self, piece: Piece) -> None:
+        fragments, piece.fragments = piece.fragments, []
+        if piece.kind == "call" or piece.seal:
+            self._voice.open(piece)
+        for text in fragments:
+            self._voice.say(piece.kind, text)
+        if piece.seal:
+            self._voice.close()
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for piece in waiting.values():
+            self._pass_on(piece)
+        super()._flush()
+
+
+class MessagesListener(Listener):
+    """A block is closed only by what follows it, since only the stop reason tells whether it was cut."""
+
+    def event(self, event: MessagesEvent) -> bytes:
+        voice, delta = self._voice, event.delta
+        voice.begin(event.message.model if isinstance(event.message, MessagesReply) else None)
+        if event.content_block:
+            self._open(event.content_block)
+        elif delta and delta.stop_reason:
+            self._hear_stop(delta.stop_reason)
+        elif delta and delta.partial_json:
+            if voice.current is None or voice.current.kind != "call":
+                raise Garbled("arguments came outside a tool call")
+            voice.say("call", delta.partial_json)
+        elif delta:
+            self._hear(delta)
+        return voice.drain()
+
+    def whole(self, reply: MessagesReply) -> bytes:
+        self._voice.begin(reply.model)
+        for block in reply.content or ():
+            self._open(block)
+        self._hear_stop(reply.stop_reason or "end_turn")
+        return self.end(reply.usage)
+
+    def _open(self, block: Block) -> None:
+        voice = self._voice
+        if block.type == "tool_use":
+            voice.open(Piece("call", _call_id(block.id), block.name or ""))
+            arguments = bytes(block.input).decode(errors="replace")
+            if arguments.strip("{} \t\r\n") not in ("", "null"):
+                voice.say("call", arguments)
+        elif block.type == "redacted_thinking" and isinstance(block.data, str):
+            voice.open(Piece("thought", seal=reasoning.REDACTED + block.data))
+        elif block.type in ("text", "thinking"):
+            if block.type == "thinking":
+                voice.open(Piece("thought"))
+            self._hear(block)
+        else:
+            raise Garbled("it holds a block that is neither text, thinking nor a tool call")
+
+    def _hear(self, part: Block) -> None:
+        voice = self._voice
+        if part.text:
+            voice.say("text", part.text)
+        elif part.thinking:
+            voice.say("thought", part.thinking)
+        if part.signature and voice.current and voice.current.kind == "thought":
+            voice.current.seal = reasoning.SIGNED + part.signature
+
+    def _hear_stop(self, reason: str) -> None:
+        if reason not in _MESSAGES_STOPS:
+            raise Garbled(f"it stopped with `{reason[:64]}`")
+        self._stopped(_MESSAGES_STOPS[reason])

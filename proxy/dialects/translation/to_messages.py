@@ -1,0 +1,160 @@
+"""Writes the shared form as a Messages call."""
+
+from typing import Any
+
+from msgspec import Raw
+
+from proxy.dialects import reasoning
+from proxy.dialects.jsontext import is_object, present
+from proxy.dialects.translation import schemas
+from proxy.dialects.translation.form import (
+    Call,
+    Media,
+    Part,
+    Thought,
+    ToolCall,
+    cannot_carry,
+    own_seal,
+    safe_name,
+)
+from proxy.dialects.translation.media import quoted
+from proxy.dialects.translation.models import refusals
+
+Json = dict[str, Any]
+_LONGEST_ID = 64
+_MOST_STRICT_TOOLS = 20
+_LEAST_BUDGET = 1024
+_BUDGETS = {"minimal": 1024, "low": 4096, "medium": 10_000, "high": 20_000, "xhigh": 32_000, "max": 32_000}
+_EFFORTS = {"minimal": "low", "xhigh": "high"}  # where not every model has that level
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_GO_ON = "Continue."
+
+
+def write(call: Call, model: str, cap: int, foreign: frozenset[str]) -> Json:
+    system, messages = _Conversation(foreign).write(call)
+    body = present(messages=messages, system=system or None, max_tokens=cap)
+    if call.stop:
+        if not all(stop.strip() for stop in call.stop):
+            raise cannot_carry("a stop sequence of white space alone")
+        body["stop_sequences"] = call.stop
+    if call.tools:
+        body["tools"] = _tools(call)
+        body["tool_choice"] = _tool_choice(call)
+    if call.format:
+        if call.format.schema is None:
+            raise cannot_carry("JSON output with no schema")
+        body["output_config"] = {"format": {"type": "json_schema", "schema": call.format.schema}}
+    refused = refusals(model)
+    _think(body, call, refused, cap)
+    if "sampling" not in refused and "thinking" not in body:
+        if call.temperature is not None:
+            body["temperature"] = min(call.temperature, 1.0)
+        elif call.top_p is not None:  # it takes only one of the two
+            body["top_p"] = call.top_p
+    if call.wants_cache:
+        for blocks in filter(None, (system, messages[-1]["content"])):
+            blocks[-1]["cache_control"] = {"type": "ephemeral"}
+    return body
+
+
+def _tools(call: Call) -> list[Json]:
+    may_be_strict = sum(tool.strict for tool in call.tools.values()) <= _MOST_STRICT_TOOLS
+    tools = []
+    for alias, tool in call.tools.items():
+        schema = schemas.of_arguments(tool.schema)
+        strict = (
+            tool.strict and may_be_strict and not schemas.has_bounds(schema) and schemas.is_closed(schema)
+        )
+        tools.append(
+            present(name=alias, description=tool.description, input_schema=schema, strict=strict or None)
+        )
+    return tools
+
+
+def _tool_choice(call: Call) -> Json:
+    if call.tool_mode == "none":
+        return {"type": "none"}
+    kind = "tool" if call.forced_tool else "any" if call.tool_mode == "required" else "auto"
+    return present(
+        type=kind, name=call.forced_tool, disable_parallel_tool_use=not call.parallel_tools or None
+    )
+
+
+def _think(body: Json, call: Call, refused: frozenset[str], cap: int) -> None:
+    if call.effort is None or call.effort not in _BUDGETS:
+        return
+    free = call.tool_mode != "required"  # thinking and a forced tool exclude each other
+    if "thinking_budget" in refused:
+        body.setdefault("output_config", {})["effort"] = _EFFORTS.get(call.effort, call.effort)
+        if free:
+            body["thinking"] = {"type": "adaptive"}
+        return
+    budget = min(_BUDGETS[call.effort], cap * 3 // 4)
+    turns = [(turn["role"], [block["type"] for block in turn["content"]]) for turn in body["messages"]]
+    if free and budget >= _LEAST_BUDGET and reasoning.may_think(turns):
+        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+
+
+class _Conversation:
+    def __init__(self, foreign: frozenset[str]) -> None:
+        self._foreign = foreign
+        self._ids: dict[str, str] = {}  # the caller's id of a tool call, and its latest stand-in
+        self._calls = 0
+
+    def write(self, call: Call) -> tuple[list[Json], list[Json]]:
+        system: list[Json] = []
+        messages: list[Json] = []
+        for turn in call.turns:
+            blocks = [block for part in turn.parts if (block := self._block(part))]
+            if turn.role == "system":
+                if any(block["type"] != "text" for block in blocks):
+                    raise cannot_carry("such content in a system message")
+                system += blocks
+            elif messages and messages[-1]["role"] == turn.role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": turn.role, "content": blocks})
+        # A last turn of the assistant's would be taken for the start of the answer.
+        if not messages or messages[-1]["role"] != "user":
+            messages.append({"role": "user", "content": [{"type": "text", "text": _GO_ON}]})
+        for message in messages:
+            if message["role"] == "user" and len(message["content"]) > 1:
+                message["content"].sort(key=lambda block: block["type"] != "tool_result")
+        return system, messages
+
+    def _block(self, part: Part) -> Json | None:
+        if isinstance(part, str):
+            return {"type": "text", "text": part} if part and not part.isspace() else None
+        if isinstance(part, Media):
+            return _media(part)
+        if isinstance(part, Thought):
+            if signature := own_seal(part, reasoning.SIGNED, self._foreign):
+                return {"type": "thinking", "thinking": part.text, "signature": signature}
+            data = own_seal(part, reasoning.REDACTED, self._foreign)
+            return {"type": "redacted_thinking", "data": data} if data else None
+        if isinstance(part, ToolCall):
+            text = part.arguments
+            arguments = Raw(text) if is_object(text) else {"unreadable_arguments": text}
+            return {"type": "tool_use", "id": self._new_id(part.id), "name": part.name, "input": arguments}
+        return present(
+            type="tool_result",
+            tool_use_id=self._ids.get(part.id) or safe_name(part.id, _LONGEST_ID),
+            content=[block for inner in part.parts if (block := self._block(inner))] or None,
+            is_error=part.failed or None,
+        )
+
+    def _new_id(self, given: str) -> str:
+        """Some servers number each turn's calls afresh, and Messages refuses an id that comes twice."""
+        self._calls += 1
+        self._ids[given] = safe_name(f"{given} {self._calls}" if given in self._ids else given, _LONGEST_ID)
+        return self._ids[given]
+
+
+def _media(media: Media) -> Json:
+    kind = "image" if media.kind == "image" else "document"
+    if media.data is None:
+        return present(type=kind, source={"type": "url", "url": media.url}, title=media.name)
+    if kind == "image" and media.media_type not in _IMAGE_TYPES:
+        raise cannot_carry("an image", media.media_type)
+    source = {"type": "base64", "media_type": media.media_type, "data": quoted(media)}
+    return present(type=kind, source=source, title=media.name)
