@@ -6,8 +6,8 @@ from msgspec import Struct, json
 
 from proxy.dialects import shapes
 from proxy.dialects.base import Answer, Api, Request
-from proxy.dialects.jsontext import attempt, dig, encode, names
-from proxy.dialects.shapes import Envelope, fault, read_usage
+from proxy.dialects.jsontext import attempt, dig, names
+from proxy.dialects.shapes import Envelope, fault, read_usage, restated
 
 DECODERS: dict[Api, json.Decoder[Any]] = {
     "chat": json.Decoder(shapes.ChatReply),
@@ -50,7 +50,7 @@ def complaint(body: bytes) -> bytes | None:
         return None
     if (error := found.failure()) or not (words := names(found.message, found.msg, found.detail)):
         return error
-    return encode({"error": {"type": found.type, "code": found.code, "message": words[0]}})
+    return restated({"type": found.type, "code": found.code, "message": words[0]})
 
 
 def read_reply(api: Api, body: bytes) -> tuple[Answer, Any]:

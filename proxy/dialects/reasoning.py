@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from proxy.dialects.jsontext import ANY, OBJECTS, TEXT, Fields, attempt, dig, names, raw
+from proxy.dialects.jsontext import ANY, FIELDS, OBJECTS, TEXT, Fields, attempt, dig, names, raw
 
 # Translations put this in the ids and signatures that they write. No provider would accept those.
 MARK = "tidegate_"
@@ -137,8 +137,12 @@ def may_think(turns: list[tuple[str, list[str]]]) -> bool:
 
 def _stop_thinking(fields: Fields) -> None:
     del fields["thinking"]
-    management = attempt(ANY, fields.get("context_management"))
-    if management and isinstance(edits := dig(management, "edits"), list):
+    management = attempt(FIELDS, fields.get("context_management")) or {}
+    if edits := attempt(_RAWS, management.get("edits")):
         # Edits that clear thinking are refused while it is off.
-        management["edits"] = [e for e in edits if not str(dig(e, "type")).startswith("clear_thinking")]
-        fields["context_management"] = raw(management)
+        kept = [
+            edit
+            for edit in edits
+            if not (attempt(_BLOCK, edit) or _Block()).type.startswith("clear_thinking")
+        ]
+        fields["context_management"] = raw({**management, "edits": kept})

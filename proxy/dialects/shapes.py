@@ -16,6 +16,14 @@ def fault(message: str) -> bytes:
     return encode({"error": {"type": "api_error", "code": "bad_reply", "message": message}})
 
 
+def restated(error: object, name: str = "error") -> bytes:
+    """A provider's error on its own."""
+    try:
+        return encode({name: error})
+    except RecursionError:
+        return fault("the provider's error is nested too deeply")
+
+
 def untranslatable(cause: Exception) -> bytes:
     why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
     return fault(f"the provider's answer cannot be translated: {why}")
@@ -67,9 +75,9 @@ class Envelope(Struct, gc=False):
     def failure(self) -> bytes | None:
         """The error in it, without any output that came along."""
         if self.error:
-            return encode({"error": self.error})
+            return restated(self.error)
         if self.base_resp and dig(self.base_resp, "status_code") not in (None, 0, "0"):
-            return encode({"base_resp": self.base_resp})
+            return restated(self.base_resp, "base_resp")
         return None
 
     def is_answer(self) -> bool:
@@ -129,10 +137,10 @@ class ChatReply(Envelope, gc=False):
         if (self.error or self.base_resp) and (error := Envelope.failure(self)):
             return error
         if self.x_groq and (stopped := dig(self.x_groq, "error")):
-            return encode({"error": stopped})
+            return restated(stopped)
         for choice in self.choices or ():
             if choice.error:
-                return encode({"error": choice.error})
+                return restated(choice.error)
             if choice.finish_reason in _FAILED_FINISHES:
                 return fault(f"the provider ended its answer with `{choice.finish_reason}`")
         return None

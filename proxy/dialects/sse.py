@@ -54,6 +54,6 @@ def data_event(payload: object) -> bytes:
     return b"data: %b\n\n" % encode(payload)
 
 
-def named_event(name: str, **payload: object) -> bytes:
+def named_event(name: str, /, **payload: object) -> bytes:
     """An event of Messages or Responses, whose data repeats its name."""
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **payload}))

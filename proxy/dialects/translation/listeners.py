@@ -56,6 +56,13 @@ def _call_id(given: str | None) -> str:
     return given or f"call_{token_hex(12)}"
 
 
+def _is_another(latest: Piece, call_id: str | None, name: str, text: str) -> bool:
+    """Some servers give every call the same index and no id, and some repeat the name in each chunk."""
+    if call_id:
+        return call_id != latest.id
+    return name != latest.name or (text[:1] == "{" and len(latest.fragments) == 1 and is_object(latest.text))
+
+
 class ChatListener(Listener):
     """Chat may interleave its tool calls. What comes while one is unfinished waits for the answer's end."""
 
@@ -113,8 +120,7 @@ class ChatListener(Listener):
         given = call.function.arguments if call.function else None
         text = given if isinstance(given, str) else "" if given is None else encode(given).decode()
         piece = self._calls.get(call.index)
-        # Some servers give every call the same index, or none, and some repeat the name in each chunk.
-        if piece is None or (name and (call.id != piece.id if call.id else name != piece.name)):
+        if piece is None or (name and _is_another(piece, call.id, name, text)):
             if not name:
                 raise Garbled("a tool call has no name")
             for seal in reasoning.call_seal(call.extra_content):

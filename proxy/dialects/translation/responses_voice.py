@@ -46,7 +46,7 @@ class ResponsesVoice(Voice):
         self._events = 0
         self._delta = b""  # how each delta of the open item begins
 
-    def _emit(self, name: str, **payload: object) -> None:
+    def _emit(self, name: str, /, **payload: object) -> None:
         self.said.append(named_event(f"response.{name}", sequence_number=self._events, **payload))
         self._events += 1
 
