@@ -1,0 +1,125 @@
+"""Counts of this process's calls. They are plain numbers, since every call pays for them."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Container
+
+from proxy.config.model import Config
+from proxy.core.events import CallReport, Outcome
+from proxy.core.verdict import Kind
+from proxy.report.history import History
+
+OTHER = "(other)"
+NONE = "(none)"
+MOST_INVENTED = 100  # of each kind of name, beyond those in the configuration
+LONGEST_INVENTED = 128
+BOUNDS = (0.01, 0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 240.0, 600.0, 1800.0)
+
+
+class Spread:
+    """A histogram of seconds."""
+
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        if seconds > BOUNDS[0]:
+            self.counts[bisect_left(BOUNDS, seconds)] += 1
+        else:
+            self.counts[0] += 1
+        if seconds > 0:
+            self.total += seconds
+
+
+class Tally:
+    """The calls of one route, target or job."""
+
+    __slots__ = ("fallbacks", "input", "label", "last_at", "outcomes", "output", "usd", "verdicts", "waits")
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.outcomes: defaultdict[Outcome, int] = defaultdict(int)
+        self.input = self.output = 0
+        self.usd = self.last_at = 0.0
+        self.verdicts: defaultdict[Kind, int] = defaultdict(int)  # of a target
+        self.waits = Spread()  # of a route
+        self.fallbacks: dict[str, Tally] = {}  # of a route, by target
+
+    def add(self, report: CallReport, now: float) -> None:
+        self.outcomes[report.outcome] += 1
+        self.input += report.input_tokens
+        self.output += report.output_tokens
+        self.usd += report.usd
+        self.last_at = now
+
+
+class Tallies(dict[str, Tally]):
+    """By name. Callers invent names, so past a bound the new ones are counted together."""
+
+    def __init__(self, configured: Callable[[], Container[str]]) -> None:
+        self._configured = configured
+        self._invented = 0
+
+    def __missing__(self, name: str) -> Tally:
+        if name not in (OTHER, NONE) and name not in self._configured():
+            if self._invented >= MOST_INVENTED or len(name) > LONGEST_INVENTED or not name.isprintable():
+                return self[OTHER]
+            self._invented += 1
+        tally = self[name] = Tally(name)
+        return tally
+
+
+class Monitor:
+    def __init__(self, now: Callable[[], float], config: Callable[[], Config]) -> None:
+        self._now = now
+        self._config = config
+        self._named: tuple[Config, set[str]] | None = None
+        self.routes = Tallies(lambda: config().routes)
+        self.targets = Tallies(self._named_targets)
+        self.jobs = Tallies(lambda: config().jobs)
+        self.durations = Spread()
+        self.history = History(now())
+
+    def call(self, report: CallReport) -> None:
+        now = self._now()
+        route, piece = self.routes[report.route or NONE], self.history.at(now)
+        route.add(report, now)
+        route.waits.add(report.waited)
+        self.durations.add(report.took)
+        self.jobs[report.job or NONE].add(report, now)
+        for name, kind in report.verdicts:
+            self.targets[name].verdicts[kind] += 1
+            if kind in ("throttled", "exhausted"):
+                piece.throttled += 1
+        if report.target:
+            target = self.targets[report.target]
+            target.add(report, now)
+            if report.fell_back:
+                if target.label not in route.fallbacks:
+                    route.fallbacks[target.label] = Tally(target.label)
+                route.fallbacks[target.label].add(report, now)
+
+        if report.fell_back:
+            piece.fell_back += 1
+        elif report.outcome == "delivered":
+            piece.delivered += 1
+        elif report.outcome == "refused":
+            piece.refused += 1
+        else:
+            piece.failed += 1
+        piece.tokens += report.input_tokens + report.output_tokens
+        piece.usd += report.usd
+        if report.waited > piece.longest_wait_s:
+            piece.longest_wait_s = report.waited
+
+    def _named_targets(self) -> set[str]:
+        config = self._config()
+        if self._named is None or self._named[0] is not config:
+            names = {str(target) for route in config.routes.values() for target in route.targets}
+            for name, provider in config.providers.items():
+                names |= {name, *(f"{name}/{model}" for model in provider.models)}
+            self._named = config, names
+        return self._named[1]
