@@ -94,6 +94,7 @@ class _Understood(Follower, Generic[Event]):
         self._reported: Any = None  # usage so far
 
     def close(self) -> bytes:
+        self._skims = False  # what is left may be half an event
         rest = self.feed(b"\n\n")
         return rest + self._end(self.last_event)
 
@@ -122,7 +123,11 @@ class _Understood(Follower, Generic[Event]):
             if error := complaint(block):  # some servers leave the event format when they fail
                 self._fail(error)
         elif name == b"ping" or not data.startswith((b"{", b"[")):
-            return self._ping(block) if name == b"ping" or not data else b""
+            return (
+                self._ping(block)
+                if (name == b"ping" and data.endswith(b"}")) or block.startswith(b":")
+                else b""
+            )
         elif (event := attempt(self.decoder, data)) is None:
             self._fail(complaint(data) or fault("the provider sent an event that is cut short or unreadable"))
         elif error := event.failure():

@@ -220,3 +220,14 @@ def test_a_long_run_of_turns_of_one_role():
     messages = [{"role": "user", "content": "x"}, {"role": "system", "content": "y"}] * 40_000
     body = json.loads(exchange("chat", "messages", messages=messages).body)
     assert len(body["system"]) == len(body["messages"][0]["content"]) == 40_000
+
+
+@pytest.mark.parametrize(("caller", "provider"), PAIRS)
+def test_a_stream_cut_at_any_byte_passes_on_only_whole_events(caller, provider):
+    data, call = b"".join(provider_events(provider, Answer("a b c"))), exchange(caller, provider, stream=True)
+    finish = {"chat": b'"stop"', "messages": b"end_turn", "responses": b"response.completed"}[provider]
+    for length in range(data.index(finish)):
+        stream = call.stream()
+        passed = run(stream, [data[:length]])
+        assert not stream.finished
+        assert len(kit.payloads(passed)) == passed.count(b"\n\n")
