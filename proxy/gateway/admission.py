@@ -64,7 +64,7 @@ class Admission:
             call.report.waited += max(0.0, self._store.now() - waiter.since)
 
     def _place(self, waiter: Waiter) -> None:
-        """Puts the waiter in the queues that are now worth its while. It keeps its turn in those it stays in."""
+        """Puts the waiter in the queues that are now worth its while, keeping any turn that it has."""
         if waiter.fate.done():
             waiter.leave()
             return

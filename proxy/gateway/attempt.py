@@ -34,7 +34,7 @@ BYTES_PER_TOKEN = 4
 
 
 class Attempt:
-    """After `run`, either `verdict` is ok and `reply` is the answer (None if it was streamed), or it says why not."""
+    """After `run`, `reply` is the answer (None if it was streamed), or `verdict` says why there is none."""
 
     __slots__ = (
         *("_readings", "_store", "_stream", "_usage", "call", "leg", "mouth", "out_of_time", "ours"),

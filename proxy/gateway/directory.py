@@ -16,12 +16,12 @@ from proxy.core.demand import Gate, make_gate
 from proxy.core.estimate import Estimator
 from proxy.core.limits import Limits
 from proxy.core.retry import Allowance
+from proxy.core.roster import Roster, RosterFull
 from proxy.core.usage import Price
 from proxy.gateway.context import Caller, Rejected
 from proxy.gateway.headers import provider_headers
 
 LONGEST_MODEL_NAME = 256
-FORGET_AFTER = 600.0
 # Calls that name no model, and token counts, have limits of their own at the provider.
 NO_MODEL = ""
 
@@ -86,6 +86,12 @@ def provider_gate(provider: Provider) -> Gate:
     return make_gate(f"provider:{provider.name}", provider.name, provider.budget, headroom=provider.headroom)
 
 
+def check_model_name(model: str) -> None:
+    if len(model) > LONGEST_MODEL_NAME or not model.isprintable():
+        message = f"a model's name must be printable, and at most {LONGEST_MODEL_NAME} characters long"
+        raise Rejected(400, "invalid_model", message)
+
+
 class Directory:
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -110,7 +116,7 @@ class Directory:
         }
         self._routes: dict[tuple[str, str], Route] = {}
         self._callers: dict[tuple[Target, str], Keyring] = {}
-        self._invented: dict[Target | tuple[Target, str], float] = {}  # and when each was last used
+        self._invented: Roster[Target | tuple[Target, str]] = Roster()
 
     def desks(self) -> Iterator[Desk]:
         return iter(self._desks.values())
@@ -129,11 +135,7 @@ class Directory:
     def route(self, model: str, default_provider: str) -> Route | None:
         route = self._routes.get((model, default_provider))
         if route is None:
-            if len(model) > LONGEST_MODEL_NAME or not model.isprintable():
-                message = (
-                    f"a model's name must be printable, and at most {LONGEST_MODEL_NAME} characters long"
-                )
-                raise Rejected(400, "invalid_model", message)
+            check_model_name(model)
             if route := resolve(self.config, model, default_provider):
                 if len(self._routes) >= self.config.bounds.names:
                     self._routes.clear()
@@ -156,18 +158,16 @@ class Directory:
         return self._callers[name]
 
     def _invent(self, name: Target | tuple[Target, str], now: float) -> None:
-        invented, most = self._invented, self.config.bounds.names
-        if invented.pop(name, None) is None and len(invented) >= most:
-            oldest = next(iter(invented))
-            if now - invented[oldest] < FORGET_AFTER:
-                message = (
-                    f"over {most} models and callers' keys that the configuration does not name are in use; "
-                    "name this one there, or raise `bounds.names`"
-                )
-                raise Rejected(400, "too_many_names", message)
-            del invented[oldest]
-            if isinstance(oldest, Target):
-                del self._desks[oldest]
-            else:
-                del self._callers[oldest]
-        invented[name] = now
+        most = self.config.bounds.names
+        try:
+            dropped = self._invented.note(name, most, now)
+        except RosterFull:
+            message = (
+                f"over {most} models and callers' keys that the configuration does not name are in use; "
+                "name this one there, or raise `bounds.names`"
+            )
+            raise Rejected(400, "too_many_names", message) from None
+        if isinstance(dropped, Target):
+            del self._desks[dropped]
+        elif dropped:
+            del self._callers[dropped]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from proxy.core.admit import Admit, Path, Settle, Ticket, Withdraw, is_claimed
-from proxy.core.obstacles import QUEUEING, Asker, Backlog, Obstacle
+from proxy.core.obstacles import QUEUEING, Asker, Obstacle
 from proxy.core.queue import FairQueue, FlowKey
 from proxy.core.quota import Quota
 from proxy.gateway.call import Call, Leg
@@ -55,11 +55,9 @@ def flow_of(call: Call) -> FlowKey:
     return caller.rank, (caller.job_name, caller.client.name if caller.client else None)
 
 
-def asker_of(
-    call: Call, leg: Leg, since: float = math.inf, claimant: str = "", ahead: Backlog = Backlog()
-) -> Asker:
+def asker_of(call: Call, leg: Leg, since: float = math.inf, claimant: str = "") -> Asker:
     policy = call.directory.config.hold
-    return Asker(call.demand(leg), policy, since, claimant, not policy.enabled and not leg.walls, ahead)
+    return Asker(call.demand(leg), policy, since, claimant, not policy.enabled and not leg.walls)
 
 
 def paths_of(keyring: Keyring, store: Store) -> tuple[Path, ...]:
@@ -104,7 +102,7 @@ class Lane:
 
     def add(self, waiter: Waiter, leg: Leg) -> None:
         call = waiter.call
-        # A throttled call keeps its turn once. After that others take the risk, so that none runs out of attempts.
+        # A throttled call keeps its turn once. Then others take the risk, so none runs out of attempts.
         first = leg.attempts == 1 and leg.verdict is not None and leg.verdict.kind == "throttled"
         self.queue.add(waiter, flow_of(call), bound=len(call.legs) == 1, first=first)
         waiter.places[self] = leg

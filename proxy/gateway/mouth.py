@@ -13,6 +13,17 @@ LAST_WORDS_TIMEOUT = 5.0
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
+class _Nobody:
+    async def start(self, status: int, headers: CIMultiDict[str]) -> None: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+NOBODY = _Nobody()  # the outlet of a call that does not stream
+
+
 class Mouth:
     __slots__ = ("_commenting", "_every", "_outlet", "_spoke", "_timer", "answering", "started")
 

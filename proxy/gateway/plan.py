@@ -17,7 +17,10 @@ MOST_ROUTES_LISTED = 50
 def find_route(directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]) -> Route:
     if request.model is None:
         return _route_without_model(directory, request, caller, issuers)
-    return named_route(directory, request.model, caller)
+    route = named_route(directory, request.model, caller)
+    if request.api == "other" and (request.creates or request.state_ids or request.method != "POST"):
+        _require_account(route.targets[0].provider, caller)  # naming a model does not open its files
+    return route
 
 
 def named_route(directory: Directory, model: str, caller: Caller) -> Route:
@@ -45,7 +48,7 @@ def reachable_routes(directory: Directory, caller: Caller) -> list[str]:
 def _route_without_model(
     directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]
 ) -> Route:
-    """Files, batches and the like go to whoever made them, else to the first provider of the caller's dialect."""
+    """Files, batches and the like go to their maker, else to the first provider of the caller's dialect."""
     config = directory.config
     fitting = [name for name, provider in config.providers.items() if provider.wire.dialect == caller.dialect]
     made_by = [issuers[name].partition(" ")[2] for name in request.state_ids if name in issuers]
@@ -57,11 +60,16 @@ def _route_without_model(
         raise Rejected(
             404, "provider_not_found", f"the call names no model, and there is no provider {wanted}"
         )
-    whole = f"{name}/*"
-    if caller.client and not reaches(caller.client, Route(name=whole, targets=(Target(name, "*"),)), whole):
-        message = f"the call names no model, so client {caller.client.name} needs {whole!r} among its routes"
+    _require_account(name, caller)
+    targets = (Target(name, NO_MODEL),)
+    return Route(name=f"{name}/*", targets=targets, retry=config.retry, timeouts=config.timeouts)
+
+
+def _require_account(provider: str, caller: Caller) -> None:
+    client, whole = caller.client, f"{provider}/*"
+    if client and not reaches(client, Route(name=whole, targets=(Target(provider, "*"),)), whole):
+        message = f"this path concerns the whole account, so client {client.name} needs the route {whole!r}"
         raise Rejected(403, "route_not_allowed", message)
-    return Route(name=whole, targets=(Target(name, NO_MODEL),), retry=config.retry, timeouts=config.timeouts)
 
 
 async def lay_out(call: Call, now: float) -> None:

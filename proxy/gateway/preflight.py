@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
-from multidict import CIMultiDict
 
 from proxy.config.model import Needs
 from proxy.core.admit import Path, Ticket, best_path
@@ -24,7 +23,7 @@ from proxy.gateway.context import Caller
 from proxy.gateway.directory import Keyring
 from proxy.gateway.lane import paths_of
 from proxy.gateway.loop import Gateway, new_report
-from proxy.gateway.mouth import Mouth
+from proxy.gateway.mouth import NOBODY, Mouth
 from proxy.gateway.refusal import Standing, route_standing, walls
 from proxy.gateway.upstream import Fault
 
@@ -39,14 +38,6 @@ class Readiness(Struct):
     wait: float | None  # until it is worth asking again, if that is known
     lasting: bool = False  # no wait is likely to help: every target is evicted, or has a bad key or model
     walls: tuple[Wall, ...] = ()
-
-
-class _Nobody:
-    async def start(self, status: int, headers: CIMultiDict[str]) -> None: ...
-
-    async def write(self, data: bytes) -> None: ...
-
-    def abort(self) -> None: ...
 
 
 class Preflight:
@@ -170,7 +161,7 @@ class Preflight:
         ticket = await gateway.admission.try_now(call, leg)
         if not isinstance(ticket, Ticket):
             return None
-        attempt = Attempt(call, leg, ticket, Mouth(_Nobody()), self._store)
+        attempt = Attempt(call, leg, ticket, Mouth(NOBODY), self._store)
         kind = (await attempt.run(gateway.upstream, lambda: False)).kind
         await self._store.sync()
         return kind

@@ -1,4 +1,4 @@
-"""Gives up on an attempt that has gone quiet. One timer serves all its limits, and output never touches it."""
+"""Gives up on an attempt that has gone quiet. One timer serves every limit, and output never resets it."""
 
 import asyncio
 import math

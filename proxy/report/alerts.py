@@ -29,7 +29,7 @@ class Alerts:
             self._streaks.pop(report.route or "", None)
 
     def explained(self, walls: tuple[Wall, ...], job: str | None) -> bool:
-        """Whether the operator has been, or now is, told of one of these walls. The job joins its incident."""
+        """Whether the operator is told, now or earlier, of one of these walls. The job joins its incident."""
         store, told = self._store, False
         notices = store.view.read(NOTICES, Notices)
         for wall in walls:

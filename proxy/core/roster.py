@@ -1,0 +1,30 @@
+"""A bound on the names that callers invent."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+N = TypeVar("N", bound=Hashable)
+FORGET_AFTER = 600.0
+
+
+class RosterFull(Exception):
+    pass
+
+
+class Roster(Generic[N]):
+    def __init__(self) -> None:
+        self._used: dict[N, float] = {}  # the least recently used comes first
+
+    def __contains__(self, name: N) -> bool:
+        return name in self._used
+
+    def note(self, name: N, most: int, now: float) -> N | None:
+        """Gives the idle name that had to make way, if one did."""
+        used, dropped = self._used, None
+        if used.pop(name, None) is None and len(used) >= most:
+            dropped = next(iter(used))
+            if now - used[dropped] < FORGET_AFTER:
+                raise RosterFull
+            del used[dropped]
+        used[name] = now
+        return dropped

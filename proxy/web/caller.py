@@ -1,0 +1,52 @@
+"""Reads who is calling, and on what terms, from the URL and the headers."""
+
+import math
+import random
+from contextlib import suppress
+
+from proxy.config.units import parse_duration, parse_switch
+from proxy.core.limits import PRIORITY_RANK
+from proxy.core.wire import Dialect
+from proxy.gateway.context import Caller, Rejected
+from proxy.web.endpoint import Visit
+
+NODE_FETCH_TIMEOUT = 300.0
+
+
+def new_call_id() -> str:
+    return f"tg_{random.getrandbits(80):020x}"
+
+
+def read_caller(
+    visit: Visit, dialect: Dialect, job_name: str | None = None, run: str | None = None
+) -> Caller:
+    headers = visit.request.headers
+    caller = Caller(
+        id=new_call_id(), dialect=dialect, headers=headers, credential=visit.credential, client=visit.client
+    )
+    if job_name := job_name or headers.get("x-tidegate-job"):
+        caller.run = run
+        visit.service.as_job(caller, job_name)
+    name = ""
+    try:
+        if value := headers.get(name := "x-tidegate-priority"):
+            caller.rank = _rank(value)
+        if value := headers.get(name := "x-tidegate-max-wait"):
+            caller.max_wait = parse_duration(value)
+        if value := headers.get(name := "x-tidegate-fallback"):
+            caller.fallback = parse_switch(value) and caller.fallback
+    except ValueError as error:
+        raise Rejected(400, "invalid_header", f"{name}: {error}") from None
+    if timeout := headers.get("x-stainless-read-timeout") or headers.get("x-stainless-timeout"):
+        with suppress(ValueError):  # some SDKs send a placeholder
+            caller.sdk_timeout = seconds if (seconds := float(timeout)) > 0 else math.inf
+    if headers.get("x-stainless-lang") == "js" or headers.get("sec-fetch-mode") == "cors":
+        caller.sdk_timeout = min(caller.sdk_timeout, NODE_FETCH_TIMEOUT)
+    return caller
+
+
+def _rank(priority: str) -> int:
+    for name, rank in PRIORITY_RANK.items():
+        if name == priority.lower():
+            return rank
+    raise ValueError("expected high, normal or low")

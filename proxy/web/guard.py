@@ -1,0 +1,66 @@
+"""Who may call."""
+
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from proxy.config.addresses import is_loopback
+from proxy.gateway.context import Rejected
+from proxy.gateway.headers import HOP
+from proxy.web.endpoint import Visit
+from proxy.web.service import Service
+
+
+def identify(service: Service, request: web.BaseRequest) -> Visit:
+    headers, visit = request.headers, Visit(service, request)
+    if HOP in headers.get("via", ""):
+        message = "this call has already passed through this proxy: a provider's `base_url` leads back to it"
+        raise Rejected(508, "loop_detected", message)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    brought = (
+        token if scheme.lower() == "bearer" else None,
+        headers.get("x-api-key"),
+        headers.get("api-key"),
+    )
+    if own := headers.get("x-tidegate-key"):
+        visit.client = service.client_with(own)
+    for key in brought:
+        if key and (key := key.strip()):
+            if client := service.client_with(key):
+                visit.client = visit.client or client
+            elif key.isascii() and key != own:
+                visit.credential = visit.credential or key
+    return visit
+
+
+def admit(visit: Visit, access: str) -> None:
+    if not visit.service.config.clients:
+        _refuse_web_pages(visit.request, access == "open")
+    elif access == "open":
+        return
+    elif visit.client is None:
+        message = "this proxy needs a client's key, as the API key or in `x-tidegate-key`"
+        raise Rejected(401, "invalid_api_key", message)
+    elif access == "admin" and not visit.client.admin:
+        raise Rejected(403, "admin_only", f"this needs an admin's key, and {visit.client.name} is no admin")
+
+
+def _refuse_web_pages(request: web.BaseRequest, may_be_linked: bool) -> None:
+    """With no client keys, any page open in a browser here could otherwise spend the providers' keys."""
+    headers = request.headers
+    host = headers.get("host", "localhost")
+    if not _is_local(host):
+        message = "with no `clients`, the proxy answers only to localhost; add a client to use another name"
+        raise Rejected(403, "foreign_host", message)
+    foreign = "origin" in headers and headers["origin"] != f"http://{host}"
+    if foreign or (headers.get("sec-fetch-site") in ("cross-site", "same-site") and not may_be_linked):
+        raise Rejected(403, "foreign_origin", "with no `clients`, the proxy takes no calls from web pages")
+
+
+@lru_cache(maxsize=64)
+def _is_local(host: str) -> bool:
+    try:
+        return "@" not in host and is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False

@@ -1,0 +1,76 @@
+"""Preflight, and holds set or ended by hand."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import web
+
+from proxy.config.model import Needs
+from proxy.config.units import parse_count, parse_duration
+from proxy.core.limits import timestamp
+from proxy.gateway.context import Rejected
+from proxy.gateway.holds import hold_by_hand, release_by_hand
+from proxy.web.caller import read_caller
+from proxy.web.endpoint import Endpoint, Visit, json_reply
+
+T = TypeVar("T")
+LONGEST_REASON = 300
+
+
+def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise Rejected(400, "invalid_parameter", f"`{name}`: {error}") from None
+
+
+async def preflight(visit: Visit) -> web.Response:
+    service, query = visit.service, visit.request.query
+    caller = read_caller(visit, "openai", query.get("job"))
+    job = caller.job
+    route = query.get("route") or (job and job.route) or visit.required("route")
+    usual = job.needs if job else Needs()
+    tokens, requests = (
+        _parsed(name, query[name], parse_count) if query.get(name) else getattr(usual, name)
+        for name in ("tokens", "requests")
+    )
+    readiness = await service.preflight.check(route, caller, Needs(tokens, requests))
+    standing, wait = readiness.standing, readiness.wait
+    if standing.state != "ready":
+        service.alerts.explained(readiness.walls, caller.job_name)
+    answer = {
+        "state": standing.state,
+        "target": readiness.target,
+        "resets_at": timestamp(standing.resets_at) if standing.resets_at else None,
+        "wait_s": None if wait is None else math.ceil(wait * 10) / 10,
+        "reason": standing.reason or None,
+        "lasting": readiness.lasting,
+    }
+    reply = json_reply(answer, standing.status)
+    reply.headers.update(standing.headers(caller.slot_ends, service.store.now()))
+    return reply
+
+
+async def hold(visit: Visit) -> web.Response:
+    target, seconds = visit.required("target"), _parsed("for", visit.required("for"), parse_duration)
+    if not seconds:
+        raise Rejected(400, "invalid_parameter", "`for` must be more than zero")
+    note = " ".join(visit.request.query.get("reason", "").split())[:LONGEST_REASON]
+    reason = (
+        "held by hand" + (f" ({visit.client.name})" if visit.client else "") + (f": {note}" if note else "")
+    )
+    until = await hold_by_hand(visit.service.gateway, target, seconds, reason)
+    return json_reply({"target": target, "until": timestamp(until)})
+
+
+async def release(visit: Visit) -> web.Response:
+    target = visit.required("target")
+    return json_reply({"target": target, "released": await release_by_hand(visit.service.gateway, target)})
+
+
+ENDPOINTS = [
+    Endpoint("GET", "/preflight", preflight, "client"),
+    Endpoint("POST", "/hold", hold),
+    Endpoint("POST", "/release", release),
+]

@@ -1,0 +1,85 @@
+"""`/v1/…`: hands a call to the gateway, and its answer to the caller."""
+
+import asyncio
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from proxy.core.wire import Dialect
+from proxy.dialects.base import Malformed
+from proxy.dialects.request import read_request
+from proxy.gateway.context import Rejected
+from proxy.web.body import Body
+from proxy.web.caller import read_caller
+from proxy.web.endpoint import Visit
+
+
+class StreamOutlet:
+    __slots__ = ("_request", "response")
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        self.response: web.StreamResponse | None = None
+
+    async def start(self, status: int, headers: CIMultiDict[str]) -> None:
+        self.response = web.StreamResponse(status=status, headers=headers)
+        try:
+            await self.response.prepare(self._request)
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+
+    async def write(self, data: bytes) -> None:
+        assert self.response is not None
+        try:
+            await self.response.write(data)
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+
+    def abort(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
+
+
+async def relay(
+    visit: Visit, path: str, dialect: Dialect, job: str | None, run: str | None
+) -> web.StreamResponse:
+    service, request = visit.service, visit.request
+    caller = read_caller(visit, dialect, job, run)
+    if "?" in request.raw_path:
+        caller.query = _plain_query(visit)
+    path, content_type = _plain_path(path), request.headers.get("content-type", "")
+    with Body(service) as body:
+        try:
+            call = read_request(request.method, path, content_type, await body.read(request))
+        except Malformed as error:
+            raise Rejected(400, "invalid_request", str(error)) from None
+        outlet = StreamOutlet(request)
+        reply = await service.gateway.serve(call, caller, outlet)
+    if reply is None:
+        assert outlet.response is not None
+        return outlet.response
+    return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+
+
+@lru_cache(maxsize=256)
+def _plain_path(path: str) -> str:
+    """One spelling for each path, and none that a server could take for a way out of the base URL."""
+    segments = [unquote(segment) for segment in path.removesuffix("/").split("/")]
+    for segment in segments:
+        if (
+            not segment
+            or segment[0] == "."
+            or not segment.isprintable()
+            or any(c in segment for c in "/\\%;")
+        ):
+            raise Rejected(400, "invalid_path", "the path has an empty, dotted or encoded-slash segment")
+    return "/".join(quote(segment, safe=":@,=") for segment in segments)
+
+
+def _plain_query(visit: Visit) -> str:
+    query = visit.request.raw_path.partition("?")[2].partition("#")[0]
+    if visit.client and visit.client.key.secret in unquote(query):
+        raise Rejected(400, "key_in_query", "the query holds the client's key, and would reach the provider")
+    return quote(query, safe="%&=+[]:,/@", errors="replace")
