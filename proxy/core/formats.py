@@ -6,12 +6,13 @@ from proxy.core.fleet import Fleet
 from proxy.core.notices import Notices
 from proxy.core.quota import Quota
 from proxy.core.records import Record
+from proxy.core.runs import JobLog
 
 # A new field with a default keeps the format. Any other change needs a new number, and a migration.
 FORMAT = 1
 
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(Quota | Notices | Fleet)
+_decoder = msgspec.msgpack.Decoder(Quota | Notices | Fleet | JobLog)
 
 
 def encode(record: Record) -> bytes:

@@ -1,0 +1,143 @@
+"""The roll call: slots that nobody came for, and runs that have vanished or hung."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+from proxy.config.model import Job
+from proxy.core.limits import HOUR
+from proxy.core.notices import NOTICES, Announce, Notice, Notices
+from proxy.core.records import Records
+from proxy.core.runs import Entry, JobLog, edit_log, read_log
+
+# Trouble that goes on is told again after this long: of a daily job each day, and of no job more often.
+REMIND_AFTER = 20 * HOUR
+
+
+def clock_time(job: Job, moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, ZoneInfo(job.timezone)):%a %d %b %H:%M %Z}"
+
+
+def run_name(job: Job, run: Entry) -> str:
+    return f"The run of job {job.name} that began {clock_time(job, run.began)}"
+
+
+class GiveUp(Struct):
+    """Says so once, until the job has had a good run."""
+
+    job: str
+    text: str
+    target: str | None = None
+    resets_at: float | None = None
+
+    def apply(self, records: Records, now: float) -> None:
+        topic = f"gave_up {self.job} {read_log(records, self.job).done_at}"
+        notice = Notice("gave_up", self.text, self.target, self.resets_at, (self.job,))
+        Announce(topic, now + REMIND_AFTER, notice).apply(records, now)
+
+
+class Watch(Struct):
+    """Starts on a new schedule, or on none. Earlier slots were never promised."""
+
+    job: str
+    schedule: str
+
+    def apply(self, records: Records, now: float) -> None:
+        if read_log(records, self.job).schedule != self.schedule:
+            log = edit_log(records, self.job)
+            log.schedule, log.judged, log.attended_at = self.schedule, now, now
+            records.urgent = True
+
+
+class Expire(Struct):
+    """Frees the lease of a run that has stopped renewing it."""
+
+    job: Job
+
+    def apply(self, records: Records, now: float) -> None:
+        seen = read_log(records, self.job.name).live()
+        if seen is None or seen.expires > now:
+            return
+        run = edit_log(records, self.job.name).live()
+        assert run is not None
+        run.outcome, run.ended, run.changed = "lost", run.changed, now
+        run.reason = "`tidegate run` stopped reporting: it was killed, or lost its way to the proxy"
+        GiveUp(self.job.name, f"{run_name(self.job, run)} has no known end. {run.reason}.").apply(
+            records, now
+        )
+
+
+def is_hung(run: Entry, patience: float, now: float) -> bool:
+    return (
+        run.outcome == "running" and run.turned_away > 0 and now - max(run.began, run.delivered_at) > patience
+    )
+
+
+class TellHung(Struct):
+    job: Job
+    run: Entry
+
+    def apply(self, records: Records, now: float) -> None:
+        job, run = self.job, self.run
+        text = f"{run_name(job, run)} is still going, and later runs cannot start. "
+        text += f"No call has been delivered to it since {clock_time(job, run.delivered_at or run.began)}."
+        notice = Notice("missed_run", text, jobs=(job.name,))
+        Announce(f"hung {job.name} {run.began}", now + REMIND_AFTER, notice).apply(records, now)
+
+
+class Judge(Struct):
+    """Goes through slots whose time is up."""
+
+    job: Job
+    slots: list[float]
+    through: float  # beyond the last of them, if there were too many to list
+    awake_since: float
+
+    def apply(self, records: Records, now: float) -> None:
+        name = self.job.name
+        if read_log(records, name).judged >= self.through:
+            return
+        log, missed = edit_log(records, name), []
+        runs = [entry for entry in log.entries if entry.is_run]
+        attended = {entry.slot for entry in log.entries}
+        for slot in (slot for slot in self.slots if slot > log.judged):
+            running = next((run for run in runs if run.began < slot < (run.ended or now)), None)
+            if running:
+                running.turned_away += 1
+            if slot in attended or running:
+                if missed:
+                    self._tell(records, log, missed, now)
+                log.attended_at, missed = slot, []
+                if slot not in attended:
+                    log.add_slot(slot, "coalesced", now)
+            elif reason := _holding_back(records, name, slot):
+                log.add_slot(slot, "held", now).reason = reason
+            else:
+                log.add_slot(slot, "missed", now).reason = self._cause(slot)
+                missed.append(slot)
+        log.judged = self.through
+        if missed:
+            self._tell(records, log, missed, now)
+
+    def _cause(self, slot: float) -> str:
+        return "the proxy was not running" if slot < self.awake_since else "no run began and no call came"
+
+    def _tell(self, records: Records, log: JobLog, missed: list[float], now: float) -> None:
+        job, first = self.job, clock_time(self.job, missed[0])
+        more = "over " if self.through > self.slots[-1] else ""
+        which = f"its slot of {first}" if len(missed) == 1 else f"{more}{len(missed):,} slots from {first} on"
+        advice = "" if missed[-1] < self.awake_since else " Check its scheduler."
+        text = f"Job {job.name} missed {which}: {self._cause(missed[-1])}.{advice}"
+        topic = f"missed {job.name} {log.attended_at} {missed[-1] < self.awake_since}"
+        Announce(topic, now + REMIND_AFTER, Notice("missed_run", text, jobs=(job.name,))).apply(records, now)
+
+
+def _holding_back(records: Records, job: str, slot: float) -> str | None:
+    """A scheduler that was told when to come back may well stay away until then."""
+    notices = records.read(NOTICES, Notices)
+    for incident in notices.incidents.values() if notices else ():
+        notice = incident.notice
+        if job in incident.jobs and notice.event == "held" and notice.at <= slot < (notice.resets_at or 0.0):
+            return f"{notice.target} is held: {notice.reason}"
+    return None

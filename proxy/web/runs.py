@@ -1,0 +1,100 @@
+"""The endpoint that `tidegate run` talks to."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from proxy.config.model import Config, Job, Needs, Route
+from proxy.core.runs import PREFIX, read_log
+from proxy.gateway.context import Caller, Rejected
+from proxy.gateway.plan import named_route
+from proxy.jobs.conductor import Conductor, Outlook, Word
+from proxy.web.caller import read_caller
+from proxy.web.endpoint import Endpoint, Visit, json_reply
+from proxy.web.service import Service
+
+RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+async def next_order(visit: Visit) -> web.Response:
+    query = dict(visit.request.query)
+    try:
+        word = msgspec.convert(query, Word, strict=False)
+    except msgspec.ValidationError as error:
+        raise Rejected(400, "invalid_parameter", str(error)) from None
+    if not RUN_ID.fullmatch(word.run) or not 0 <= word.starts < 100 or not 0 <= (word.status or 0) < 256:
+        message = "`run` must be up to 64 letters and digits, `starts` under 100 and `status` under 256"
+        raise Rejected(400, "invalid_parameter", message)
+    caller = read_caller(visit, "openai", visit.required("job"))
+    return json_reply(await conduct(visit.service, caller, query.get("route"), word))
+
+
+async def conduct(service: Service, caller: Caller, route_name: str | None, word: Word) -> dict[str, Any]:
+    job = _job_of(service, caller, route_name, word)
+    # A client that may not use the job's route may not hold its lease either.
+    names = (
+        ()
+        if word.starts and not _is_new(service, job, word)
+        else (caller.job and caller.job.route, route_name)
+    )
+    for name in filter(None, names):
+        named_route(service.gateway.directory, name, caller)
+
+    async def preflight(model: str, needs: Needs) -> Outlook:
+        found = await service.preflight.check(model, caller, needs, can_queue=True)
+        standing = found.standing
+        return Outlook(
+            standing.state,
+            standing.reason,
+            found.target,
+            standing.resets_at,
+            found.wait,
+            found.lasting,
+            found.walls,
+        )
+
+    order = await Conductor(service.board, job, word, preflight, service.alerts.explained).answer()
+    answer: dict[str, Any] = msgspec.structs.asdict(order)
+    if order.do == "start":
+        route = service.gateway.directory.route(job.route, "openai") if job.route else None
+        answer["own_keys"] = _own_keys(service.config, route)
+    return answer
+
+
+def _is_new(service: Service, job: Job, word: Word) -> bool:
+    return read_log(service.store.view, job.name).find(word.run) is None
+
+
+def _job_of(service: Service, caller: Caller, route: str | None, word: Word) -> Job:
+    if caller.job:
+        return replace(caller.job, route=route or caller.job.route)
+    name, config = caller.job_name or "", service.config
+    if not route and not word.starts:
+        close = get_close_matches(name, config.jobs, 1)
+        hint = f"did you mean {close[0]!r}? If not, " if close else ""
+        message = f"the configuration has no job {name!r}; {hint}add it under `jobs`, or give --route"
+        raise Rejected(404, "job_not_found", message)
+    most = config.bounds.names
+    if (
+        PREFIX + name not in service.store.view.current
+        and len(service.board.jobs()) - len(config.jobs) >= most
+    ):
+        message = f"over {most} jobs that the configuration does not name have had runs (`bounds.names`)"
+        raise Rejected(400, "too_many_names", message)
+    return Job(name=name, route=route)
+
+
+def _own_keys(config: Config, route: Route | None) -> dict[str, str]:
+    """For each dialect, whether the command's own credentials are `needed`, or `used` if it has any."""
+    uses = {p.wire.dialect: "used" for p in config.providers.values() if p.caller_keys != "never"}
+    leader = config.providers[route.targets[0].provider] if route else None
+    if leader and leader.caller_keys == "always":
+        return {"openai": "used", "anthropic": "used", leader.wire.dialect: "needed"}
+    return {str(dialect): use for dialect, use in uses.items()}
+
+
+ENDPOINTS = [Endpoint("POST", "/runs/next", next_order, "client")]
