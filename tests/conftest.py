@@ -63,9 +63,9 @@ def tidegate(stack, tmp_path):
 
 @pytest.fixture(scope="session")
 def redis_program():
-    if program := find_redis():
-        return program
-    (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    if not find_redis():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    return find_redis()
 
 
 @pytest.fixture(scope="session")

@@ -171,7 +171,7 @@ class _AtOnce(Executor):
 
 
 class World:
-    """`settings` is the YAML as data. Each fake provider is given its `base_url`, and a key if it has none."""
+    """`settings` is the YAML as data. Each fake provider gets a `base_url`, and a key if it has none."""
 
     def __init__(self, settings: Json, store: Store | None = None, **providers: FakeProvider) -> None:
         self._providers = providers

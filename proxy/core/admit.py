@@ -8,6 +8,7 @@ from proxy.core.demand import Demand, Gate, actual, count, expected, least, rese
 from proxy.core.gauges import Bucket, Ledger
 from proxy.core.limits import Limit, Meter
 from proxy.core.obstacles import QUEUEING, Asker, Obstacle, allowance, worst_obstacle
+from proxy.core.pacing import WARY_STEP
 from proxy.core.quota import Claim, Flight, Quota
 from proxy.core.records import Records
 from proxy.core.usage import Usage
@@ -141,6 +142,8 @@ class Admit(Struct):
             quota.pace.take(ticket.share, waited, now)
             if quota.pace.outgrown:
                 quota.pace = None
+        if not quota.sent and (gate.buckets or ticket.path.key.buckets):
+            quota.surge.step = WARY_STEP
         quota.surge.take(now)
         quota.accepted += 1
         ticket.crowd = quota.surge.used - 1
@@ -210,11 +213,10 @@ class Settle(Struct):
                 flight.reserved[name] -= amount
         if not gate.learns:
             return
-        if usage and not quota.known:
-            quota.known = True
-            quota.surge.warm()
+        if usage:
+            quota.become_known()
         if not self.sent:
-            quota.accepted -= 1
+            quota.uncount(ticket.number)
         # Headers have told what the input cost, or that a refusal cost nothing.
         for learned in quota.learned.values():
             if not self.sent:

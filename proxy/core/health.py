@@ -49,12 +49,12 @@ class Observe(Struct):
 
         gate = path.key if verdict.scope == "key" else path.model
         if verdict.kind == "overloaded":
-            quota.accepted -= 1
+            quota.uncount(ticket.number)
             self._failed(records, now)
         elif is_hold(verdict):
             self._block(records, gate, "limited", now)
         elif verdict.kind in ("throttled", "exhausted"):
-            wait = refused(quota, ticket, verdict.wait, self.retry, self.chance, now)
+            wait = refused(records, ticket, verdict.wait, self.retry, self.chance, now)
             self._shut(records.edit(gate.name, Quota), wait, now)
         elif verdict.kind == "unauthorized":
             self._block(records, path.key, "broken", now)

@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 COLD_BURST = 4.0
-COLD_STEP = 0.7
 BURST = 8.0
-STEP = 0.2
+# Seconds for a wave. At these, a herd's rate doubles in 0.7, 0.2 and 0.06 s.
+BLIND_STEP = 2.4  # nothing is known of the target
+WARY_STEP = 0.7  # a limit is declared, or it has just refused a call
+QUICK_STEP = 0.2
 GROWTH = 0.7
 IDLE_HALF_LIFE = 5.0
 
@@ -18,7 +20,7 @@ class Surge(Struct, omit_defaults=True):
     """
 
     width: float = COLD_BURST
-    step: float = COLD_STEP
+    step: float = BLIND_STEP
     used: float = 0.0
     at: float = 0.0
 
@@ -46,13 +48,13 @@ class Surge(Struct, omit_defaults=True):
 
     def warm(self) -> None:
         """The target has shown its limits, or what a call costs."""
-        self.step = STEP
+        self.step = QUICK_STEP
         self.width = max(self.width, BURST)
 
     def reopen(self, round_trip: float) -> None:
         """After a refusal, start again from one call."""
         self.width, self.used = 1.0, 0.0
-        self.step = min(max(STEP, 3 * round_trip), 2.0)
+        self.step = min(max(WARY_STEP, 8 * round_trip), BLIND_STEP)
 
 
 class Pace(Struct, omit_defaults=True):

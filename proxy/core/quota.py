@@ -110,6 +110,16 @@ class Quota(Record):
     def reserved(self, name: str, now: float) -> float:
         return sum(flight.reserved.get(name, 0.0) for flight in self.flights.values() if flight.expires > now)
 
+    def become_known(self) -> None:
+        if not self.known and not self.cut:
+            self.surge.warm()
+        self.known = True
+
+    def uncount(self, number: int) -> None:
+        """That call was not accepted after all."""
+        if number > self.cut:
+            self.accepted -= 1
+
     def restart(self) -> None:
         self.flights.clear()
         self.claims.clear()
