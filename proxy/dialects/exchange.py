@@ -51,13 +51,14 @@ def prepare(
     *,
     strip_reasoning: frozenset[str] = frozenset(),
     output_cap: int | None = None,
-    default_cap: int = 32_000,
+    max_output: int = 32_000,
 ) -> Exchange:
     """Raises Uncarriable if this target cannot take the call.
 
     `strip_reasoning` holds the fingerprints of reasoning that this target did not issue.
-    `output_cap` is set on a call that names none. Failing both, a translation into Messages,
-    which must name one, takes `default_cap`.
+    `output_cap` is set on a call that names none.
+    `max_output` is the model's longest answer. Messages must name a cap, so a translation into it
+    takes this for want of another, and a translation out of it goes no higher.
     """
     if request.api == "other":
         return _Relayed(request, request.path, _with_model(request, model))
@@ -71,7 +72,7 @@ def prepare(
         output_cap = None
     if api != request.api:
         cap = request.output_cap if output_cap is None else output_cap
-        fields, tools = translate_call(request, wire, model, strip_reasoning, cap, default_cap)
+        fields, tools = translate_call(request, wire, model, strip_reasoning, cap, max_output)
         _fit(api, fields, wire, request.stream, None)
         return Translated(request, api, model, tools, PATHS[api], encode(fields))
 

@@ -306,9 +306,15 @@ def test_the_output_cap_is_the_callers_then_the_gateways_then_the_default():
     def cap(call, **options):
         return json.loads(prepare(call, WIRES["messages"], "m", **options).body)["max_tokens"]
 
-    assert cap(request("chat", max_completion_tokens=5), output_cap=6, default_cap=7) == 5
-    assert cap(request("chat"), output_cap=6, default_cap=7) == 6
-    assert cap(request("chat"), default_cap=7) == 7
+    assert cap(request("chat", max_completion_tokens=5), output_cap=6, max_output=7) == 5
+    assert cap(request("chat"), output_cap=6, max_output=7) == 6
+    assert cap(request("chat"), max_output=7) == 7
+    assert cap(request("chat", max_tokens=8), max_output=7) == 8
+
+
+def test_a_messages_callers_cap_is_lowered_to_the_models():
+    call = prepare(request("messages", max_tokens=128_000), WIRES["chat"], "m", max_output=16_384)
+    assert json.loads(call.body)["max_tokens"] == 16_384
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Translated(Struct):
 
 
 def translate_call(
-    request: Request, wire: Wire, model: str, foreign: frozenset[str], cap: int | None, default_cap: int
+    request: Request, wire: Wire, model: str, foreign: frozenset[str], cap: int | None, max_output: int
 ) -> tuple[Fields, Tools]:
     """The call in the provider's API, and its tools by the names that the provider sees."""
     try:
@@ -67,9 +67,11 @@ def translate_call(
         raise Uncarriable("the call cannot be translated: it is nested too deeply") from None
     if call.tool_mode == "required" and not call.tools:
         raise Uncarriable("the call requires a tool, and offers none that can be translated")
+    if request.api == "messages" and cap is not None:
+        cap = min(cap, max_output)  # callers name Claude's own maximum, which other models refuse
     if wire.dialect == "openai":
         body = to_chat.write(call, wire, model, foreign) | present(max_tokens=cap)
     else:
-        body = to_messages.write(call, model, default_cap if cap is None else cap, foreign)
+        body = to_messages.write(call, model, max_output if cap is None else cap, foreign)
     body = present(model=model, stream=request.stream or None) | body
     return {name: raw(value) for name, value in body.items()}, call.tools
