@@ -78,7 +78,7 @@ class Monitor:
         self._config = config
         self._named: tuple[Config, set[str]] | None = None
         self.routes = Tallies(lambda: config().routes)
-        self.targets = Tallies(self._named_targets)
+        self.targets = Tallies(self.named_targets)
         self.jobs = Tallies(lambda: config().jobs)
         self.durations = Spread()
         self.history = History(now())
@@ -115,7 +115,7 @@ class Monitor:
         if report.waited > piece.longest_wait_s:
             piece.longest_wait_s = report.waited
 
-    def _named_targets(self) -> set[str]:
+    def named_targets(self) -> set[str]:
         config = self._config()
         if self._named is None or self._named[0] is not config:
             names = {str(target) for route in config.routes.values() for target in route.targets}

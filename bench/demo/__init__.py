@@ -1,0 +1,1 @@
+"""`make demo`: a small fleet meets a herd, a pause and an eviction."""

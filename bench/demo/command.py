@@ -1,0 +1,77 @@
+"""`python -m bench demo`."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import aiohttp
+import click
+
+from bench.demo import fleet
+from bench.provider import SimProvider, Wall, faults
+from bench.rig.plan import Site
+from bench.rig.process import run_to_end
+from bench.rig.tidegate import serve
+
+# As shares of the demo's length.
+HERD_AT, HERD_DRAINS_IN = 0.05, 0.15
+PAUSE_AT, PAUSE_LASTS = 0.35, 0.12
+EVICTION_AT = 0.55
+LONGEST_ACT = 40.0
+WALL = 3 * 86400
+
+
+@click.command()
+@click.option("--seconds", type=click.IntRange(5, 3600), default=240, help="When it stops by itself.")
+def demo(seconds: int) -> None:
+    """Watch a small fleet meet a herd, a pause and an eviction. It needs no key and calls nobody."""
+    with TemporaryDirectory(prefix="tidegate-demo-") as folder:
+        run_to_end(_run(Site(Path(folder), "demo"), seconds))
+
+
+async def _run(site: Site, seconds: int) -> None:
+    async with AsyncExitStack() as stack:
+        sims = {name: await stack.enter_async_context(sim) for name, sim in fleet.providers().items()}
+        proxy = await stack.enter_async_context(serve(fleet.configuration(sims, str(site.file(".db"))), site))
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+        )
+        agents = fleet.Fleet(proxy.root, await stack.enter_async_context(session))
+        stack.push_async_callback(agents.stop)
+        click.echo(f"Dashboard:  {click.style(f'{proxy.root}/dashboard', bold=True, underline=True)}")
+        click.echo(f"Terminal:   tidegate status --watch --url {proxy.root}")
+        click.echo(f"The providers are simulated. The demo stops after {seconds} s, or on Ctrl-C.\n")
+        await _play(agents, sims, seconds)
+        if agents.answers[0]:
+            raise proxy.process.failure(f"left {agents.answers[0]} calls unanswered")
+
+
+async def _play(agents: fleet.Fleet, sims: dict[str, SimProvider], seconds: int) -> None:
+    began = time.monotonic()
+
+    async def act(share: float, title: str, text: str) -> None:
+        await asyncio.sleep(began + share * seconds - time.monotonic())
+        minutes, rest = divmod(round(share * seconds), 60)
+        click.echo(f"{minutes:2}:{rest:02}  {click.style(f'{title:9}', bold=True)} {text}")
+
+    await act(0, "Steady", f"{len(fleet.STEADY)} jobs start. No rate limit is declared: headers teach them.")
+    agents.start()
+
+    herd = round(fleet.RPM * (1 + min(HERD_DRAINS_IN * seconds, LONGEST_ACT) / 60))
+    await act(HERD_AT, "Herd", f"{herd} calls at once, at a limit of {fleet.RPM} a minute. They take turns.")
+    agents.stampede(herd)
+
+    pause = round(min(PAUSE_LASTS * seconds, LONGEST_ACT))
+    await act(PAUSE_AT, "Pause", f"anthropic asks for {pause} s of quiet. Its calls wait, and none is lost.")
+    sims["anthropic"].script(faults.throttle(pause))
+
+    text = "openai is spent for 3 days. `briefing` falls back; `digest` is told at once when to return."
+    await act(EVICTION_AT, "Eviction", text)
+    sims["openai"].fail(Wall(WALL))
+
+    await asyncio.sleep(began + seconds - time.monotonic())
+    delivered, limited = agents.answers[200], sum(sim.answered[429] for sim in sims.values())
+    refused = agents.answers.total() - delivered
+    await act(1, "End", f"{delivered} calls delivered, {refused} refused. The providers sent {limited} 429s.")

@@ -1,0 +1,87 @@
+# Example Prometheus rules. Add this file to `rule_files`; docs/monitoring.md describes the metrics.
+# They take the scrape job to be named `tidegate`.
+
+groups:
+  - name: tidegate
+    rules:
+      - alert: TidegateUnreachable
+        expr: max(up{job="tidegate"}) == 0 or absent(up{job="tidegate"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No Tidegate replica answers, so no agent can reach a model.
+
+      - alert: TidegateRouteUnavailable
+        expr: max by (route) (tidegate_route_state{state=~"evicted|down"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No target of route {{ $labels.route }} can take calls.
+
+      - alert: TidegateKeyOrModelBroken
+        expr: max by (owner, key) (tidegate_holds{kind="broken"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.owner }} refuses its key or does not know the model. Waiting will not fix it."
+
+      - alert: TidegateTargetEvicted
+        expr: max by (owner, key) (tidegate_holds{kind="limited", state="evicted"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.owner }} has spent its quota, and will not be back soon."
+
+      - alert: TidegateQuotaRunningOut
+        expr: |
+          min by (owner, scope, key, limit) (tidegate_headroom_ratio and tidegate_runs_out_timestamp_seconds) < 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.owner }} has {{ $value | humanizePercentage }} of {{ $labels.limit }} left, too little to last."
+
+      - alert: TidegateCallsFailing
+        expr: |
+          sum by (route) (increase(tidegate_calls_total{outcome=~"refused|broken"}[15m]))
+            / sum by (route) (increase(tidegate_calls_total[15m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.route }} are not delivered."
+
+      - alert: TidegateLivingOnFallback
+        expr: |
+          sum by (route) (increase(tidegate_fallbacks_total[30m]))
+            / sum by (route) (increase(tidegate_calls_total{outcome="delivered"}[30m])) > 0.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Route {{ $labels.route }} is served mostly by its fallbacks.
+
+      - alert: TidegateLongQueue
+        expr: max(tidegate_longest_wait_seconds) > 120
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls have been queuing for over two minutes. The fleet asks for more than its limits allow.
+
+      - alert: TidegateStoreDegraded
+        expr: tidegate_store_degraded == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its store. Calls go on, with state in memory."
+
+      - alert: TidegateReloadFailed
+        expr: tidegate_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its changed configuration, and would not start again with it."
+
+      - alert: TidegateNoticesUndelivered
+        expr: max(tidegate_unsent_notices) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A `notify` destination is not taking notices.

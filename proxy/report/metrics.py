@@ -1,0 +1,168 @@
+"""The Prometheus text. This module is imported on the first scrape."""
+
+import operator
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import Metric, Sample
+from prometheus_client.utils import floatToGoString
+
+from proxy.core.events import Outcome
+from proxy.core.quota import State
+from proxy.report.monitor import BOUNDS, MOST_INVENTED, OTHER, Monitor, Spread, Tally
+from proxy.report.picture import Picture, Place
+from proxy.report.turns import in_turns
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SAMPLES_AT_ONCE = 50
+EDGES = (*map(floatToGoString, BOUNDS), "+Inf")
+
+Merge = Callable[[float, float], float]
+# Each family's type and help, and what becomes of two values whose names were folded into one label.
+FAMILIES: dict[str, tuple[str, str, Merge]] = {
+    "calls": ("counter", "Calls that have ended.", operator.add),
+    "job_calls": ("counter", "Calls that have ended, by job.", operator.add),
+    "attempts": ("counter", "Attempts at a provider, by verdict.", operator.add),
+    "fallbacks": ("counter", "Calls delivered by a target other than the route's first.", operator.add),
+    "tokens": ("counter", "Tokens, by job.", operator.add),
+    "spend_usd": ("counter", "Spend on priced models, by job.", operator.add),
+    "target_tokens": ("counter", "Tokens, by target.", operator.add),
+    "target_spend_usd": ("counter", "Spend on priced models, by target.", operator.add),
+    "wait_seconds": ("histogram", "Time that a call spent in queues and backoff.", operator.add),
+    "call_seconds": ("histogram", "Time from a call's arrival to its end.", operator.add),
+    "waiting_calls": ("gauge", "Calls that wait in this process.", max),
+    "longest_wait_seconds": ("gauge", "How long the oldest of them has waited.", max),
+    "queue_depth": ("gauge", "Calls queued for a target in this process.", operator.add),
+    "in_flight": ("gauge", "Calls under way at a target, from all replicas.", operator.add),
+    "target_state": ("gauge", "1 for the state that a target is in.", max),
+    "route_state": ("gauge", "1 for the state that a route is in.", max),
+    "holds": ("gauge", "Holds and outages that stand.", operator.add),
+    "hold_reset_timestamp_seconds": ("gauge", "When a hold is to end, if that is known.", max),
+    "limit": ("gauge", "The size of a limit.", min),
+    "headroom_ratio": ("gauge", "The share of a limit that is left.", min),
+    "runs_out_timestamp_seconds": ("gauge", "When a long limit will run out before its reset.", min),
+    "store_degraded": ("gauge", "1 while Redis is out of reach, or the state file cannot be written.", max),
+    "replicas": ("gauge", "Replicas that share the store.", max),
+    "reload_failed": ("gauge", "1 while the configuration file is refused.", max),
+    "unsent_notices": ("gauge", "Notices that a destination has not taken.", max),
+    "build_info": ("gauge", "The version that runs.", max),
+}
+
+
+class _Batch:
+    """A collector of a few samples, so that a large scrape can be written a little at a time."""
+
+    def __init__(self, family: Metric, samples: list[Sample]) -> None:
+        self._metric = Metric(family.name, family.documentation, family.type)
+        self._metric.samples = samples
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._metric
+
+
+class Scrape:
+    def __init__(self, picture: Picture, monitor: Monitor) -> None:
+        self._picture = picture
+        self._monitor = monitor
+        self._worker = {"worker": picture.worker} if picture.worker else {}
+        self._series: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in FAMILIES}
+        self._label_names: dict[str, tuple[str, ...]] = {}
+        invented = [view for view in picture.targets if not view.configured]
+        invented.sort(key=lambda view: view.state == "ready")
+        self._folded = {view.name for view in invented[MOST_INVENTED:]}
+
+    async def text(self) -> bytes:
+        await self._count_calls()
+        await self._read_picture()
+        pieces = []
+        for name, (kind, meaning, _) in FAMILIES.items():
+            family, series = Metric(f"tidegate_{name}", meaning, kind), list(self._series[name].items())
+            async for start in in_turns(range(0, len(series) or 1, SAMPLES_AT_ONCE)):
+                samples = [self._sample(name, *item) for item in series[start : start + SAMPLES_AT_ONCE]]
+                text = generate_latest(_Batch(family, samples))
+                pieces.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come once
+        for family in ProcessCollector(registry=None).collect():
+            samples = [sample._replace(labels=self._worker) for sample in family.samples]
+            pieces.append(generate_latest(_Batch(family, samples)))
+        return b"".join(pieces)
+
+    def _sample(self, name: str, series: tuple[str, ...], value: float) -> Sample:
+        suffix, *values = series
+        labels = {label: text for label, text in zip(self._label_names[name], values, strict=True) if text}
+        return Sample(f"tidegate_{name}{suffix}", labels | self._worker, value)
+
+    def _put(self, name: str, value: float, suffix: str = "", /, **labels: str) -> None:
+        kind, _, merge = FAMILIES[name]
+        series, key = self._series[name], ("_total" if kind == "counter" else suffix, *labels.values())
+        if not series:
+            self._label_names[name] = tuple(labels)
+        series[key] = merge(series[key], value) if key in series else value
+
+    async def _count_calls(self) -> None:
+        monitor, put = self._monitor, self._put
+        # A series that first appears at 1 shows no increase, so those that alerts use start at 0.
+        idle = [Tally(view.name) for view in self._picture.routes if view.name not in monitor.routes]
+        async for route in in_turns([*monitor.routes.values(), *idle]):
+            for outcome in get_args(Outcome):
+                put("calls", route.outcomes.get(outcome, 0), route=route.label, outcome=outcome)
+            for target in route.fallbacks.values():
+                put("fallbacks", sum(target.outcomes.values()), route=route.label, target=target.label)
+            if route.outcomes:
+                self._spread("wait_seconds", route.waits, route=route.label)
+        self._spread("call_seconds", monitor.durations)
+        async for job in in_turns(list(monitor.jobs.values())):
+            for outcome in get_args(Outcome):
+                put("job_calls", job.outcomes.get(outcome, 0), job_name=job.label, outcome=outcome)
+            self._costs("", job, job_name=job.label)
+        async for target in in_turns(list(monitor.targets.values())):
+            for verdict, count in target.verdicts.items():
+                put("attempts", count, target=target.label, verdict=verdict)
+            self._costs("target_", target, target=target.label)
+
+    def _costs(self, prefix: str, tally: Tally, **labels: str) -> None:
+        self._put(f"{prefix}tokens", tally.input, **labels, direction="input")
+        self._put(f"{prefix}tokens", tally.output, **labels, direction="output")
+        self._put(f"{prefix}spend_usd", tally.usd, **labels)
+
+    def _spread(self, name: str, spread: Spread, **labels: str) -> None:
+        for edge, count in zip(EDGES, accumulate(spread.counts), strict=True):
+            self._put(name, count, "_bucket", **labels, le=edge)
+        self._put(name, sum(spread.counts), "_count", **labels, le="")
+        self._put(name, spread.total, "_sum", **labels, le="")
+
+    async def _read_picture(self) -> None:
+        picture, put = self._picture, self._put
+        async for target in in_turns(picture.targets):
+            name = self._label(target.name)
+            put("queue_depth", target.queued, target=name)
+            put("in_flight", target.in_flight, target=name)
+            for state in get_args(State):
+                put("target_state", state == target.state, target=name, state=state)
+        async for route in in_turns(picture.routes):
+            for state in get_args(State):
+                put("route_state", state == route.state, route=route.name, state=state)
+        async for hold in in_turns(picture.holds):
+            put("holds", 1, **self._place(hold), kind=hold.kind, state=hold.state)
+            if hold.resets_at:
+                put("hold_reset_timestamp_seconds", hold.resets_at.timestamp(), **self._place(hold))
+        async for gauge in in_turns(picture.limits):
+            labels = self._place(gauge) | {"limit": gauge.name, "source": gauge.source}
+            put("limit", gauge.amount, **labels)
+            put("headroom_ratio", gauge.left, **labels)
+            if gauge.runs_out_at:
+                put("runs_out_timestamp_seconds", gauge.runs_out_at.timestamp(), **labels)
+        put("waiting_calls", picture.waiting_calls)
+        put("longest_wait_seconds", max((crowd.longest_s for crowd in picture.waiting), default=0.0))
+        put("store_degraded", picture.store["degraded"])
+        put("replicas", picture.store["replicas"])
+        put("reload_failed", picture.reload_error is not None)
+        put("unsent_notices", picture.unsent_notices)
+        put("build_info", 1, version=picture.version)
+
+    def _label(self, target: str) -> str:
+        return OTHER if target in self._folded else target
+
+    def _place(self, place: Place) -> dict[str, str]:
+        return {"owner": self._label(place.owner), "scope": place.scope, "key": place.key or ""}

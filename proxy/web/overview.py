@@ -1,0 +1,217 @@
+"""Puts the whole picture together: targets, holds, limits, queues, jobs and counts."""
+
+import os
+from collections import defaultdict
+from functools import cache
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
+
+from proxy.config.model import Route, Target
+from proxy.config.routing import WILDCARD, resolve
+from proxy.core.limits import PRIORITY_RANK
+from proxy.core.notices import NOTICES, Notices
+from proxy.core.quota import Quota
+from proxy.report.headroom import gauges_of
+from proxy.report.monitor import Tally
+from proxy.report.picture import (
+    Crowd,
+    Detour,
+    Fallback,
+    Held,
+    KeyView,
+    Picture,
+    RouteView,
+    TargetView,
+    Totals,
+    Usage,
+    moment,
+    moment_if,
+)
+from proxy.report.turns import in_turns
+from proxy.web.survey import Survey, key_name
+
+if TYPE_CHECKING:
+    from proxy.web.service import Service
+
+MOST_CROWDS = 100
+MOST_LISTED = 20  # of the routes, and of the jobs, that one hold touches
+PRIORITIES = {rank: name for name, rank in PRIORITY_RANK.items()}
+
+
+@cache
+def _version() -> str:
+    return version("tidegate")
+
+
+async def picture_of(service: "Service") -> Picture:
+    store, monitor = service.store, service.monitor
+    await store.sync()
+    survey = Survey(service.gateway.directory, store)
+    await survey.take()
+    notices = store.view.read(NOTICES, Notices) or Notices()
+    picture = Picture(
+        version=_version(),
+        now=moment(store.now()),
+        started=moment(service.started),
+        worker=os.environ.get("TIDEGATE_WORKER"),
+        reload_error=service.reload_error,
+        store=store.health(),
+        jobs=service.board.describe(),
+        notices=list(reversed(service.courier.recent)),
+        unsent_notices=sum(parcel.tries > 0 for parcel in notices.outbox),
+        history=monitor.history.describe(store.now()),
+    )
+    await _add_targets(picture, survey, service)
+    await _add_routes(picture, survey, service)
+    await _add_holds_and_limits(picture, survey, notices, store.now())
+    await _add_waiting(picture, service)
+    async for tally in in_turns(list(monitor.jobs.values())):
+        picture.usage.append(Usage(name=tally.label, **_totals(tally)))
+    async for route in in_turns(list(monitor.routes.values())):
+        picture.fallbacks += [
+            Fallback(route=route.label, target=tally.label, **_totals(tally))
+            for tally in route.fallbacks.values()
+        ]
+    return picture
+
+
+def _totals(tally: Tally) -> dict[str, Any]:
+    return {
+        "calls": dict(tally.outcomes),
+        "input_tokens": tally.input,
+        "output_tokens": tally.output,
+        "usd": round(tally.usd, 8),
+        "last_call_at": moment_if(tally.last_at),
+    }
+
+
+async def _add_targets(picture: Picture, survey: Survey, service: "Service") -> None:
+    monitor, depths, now = service.monitor, service.gateway.admission.depths(), service.store.now()
+    named = monitor.named_targets()
+    async for target, sighting in in_turns(survey.sightings.items()):
+        desk = sighting.desk
+        tally = monitor.targets.get(desk.label)
+        if WILDCARD in target.model or not (target.model or tally or depths[desk.label]):
+            continue
+        view = TargetView(
+            **asdict(sighting.condition),
+            name=desk.label,
+            configured=desk.label in named,
+            queued=depths[desk.label],
+        )
+        for path in sighting.paths:
+            quota = survey.quota(path.model)
+            view.in_flight += quota.calls(now) if quota else 0
+            view.keys.append(
+                KeyView(
+                    **asdict(sighting.by_key[path.key_id]),
+                    key=key_name(desk.provider, path.key_id),
+                    key_id=path.key_id,
+                    calls_per_s=round(quota.pace.rate, 3) if quota and quota.pace else None,
+                )
+            )
+        if tally:
+            view.totals, view.verdicts = Totals(**_totals(tally)), dict(tally.verdicts)
+        picture.targets.append(view)
+
+
+async def _add_routes(picture: Picture, survey: Survey, service: "Service") -> None:
+    async for route in in_turns(survey.config.routes.values()):
+        target, condition = survey.destination(route)
+        tally = service.monitor.routes.get(route.name)
+        picture.routes.append(
+            RouteView(
+                **asdict(condition),
+                name=route.name,
+                targets=[str(target) for target in route.targets],
+                target=str(target) if target else None,
+                totals=Totals(**_totals(tally)) if tally else None,
+            )
+        )
+
+
+class _Reach:
+    """Which routes and jobs depend on a target or a provider."""
+
+    def __init__(self, survey: Survey, picture: Picture) -> None:
+        self._survey = survey
+        self._going_to = {view.name: view.target for view in picture.routes}
+        self._routes: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._jobs: defaultdict[str, dict[str, None]] = defaultdict(dict)
+
+    async def index(self) -> None:
+        config = self._survey.config
+        async for route in in_turns(config.routes.values()):
+            self._file(self._routes, route, route.name)
+        async for job in in_turns(config.jobs.values()):
+            if job.route and (taken := resolve(config, job.route)):
+                self._file(self._jobs, taken, job.name)
+
+    def _file(self, index: defaultdict[str, dict[str, None]], route: Route, name: str) -> None:
+        for target in route.targets:
+            index[str(target)][name] = index[target.provider][name] = None
+
+    def routes(self, owner: str) -> list[Detour]:
+        detours = [Detour(name, self._going_to[name]) for name in list(self._routes[owner])[:MOST_LISTED]]
+        # A pattern goes elsewhere only for this one model.
+        provider, _, model = owner.partition("/")
+        route = resolve(self._survey.config, model) if model else None
+        if route and WILDCARD in route.name and Target(provider, model) in route.targets:
+            target = self._survey.destination(route)[0]
+            detours = [detour for detour in detours if detour.route != route.name]
+            detours.append(Detour(route.name, str(target) if target else None))
+        return detours
+
+    def jobs(self, owner: str, refused: list[str]) -> list[str]:
+        return list(dict.fromkeys([*refused, *self._jobs[owner]]))[:MOST_LISTED]
+
+
+async def _add_holds_and_limits(picture: Picture, survey: Survey, notices: Notices, now: float) -> None:
+    reach = _Reach(survey, picture)
+    await reach.index()
+    async for gate, place in in_turns(survey.gates()):
+        if gate.counts:
+            picture.limits += gauges_of(gate, survey.quota(gate) or Quota(), place, now)
+        if block := survey.block(gate):
+            incident = notices.incidents.get(gate.name)
+            picture.holds.append(
+                Held(
+                    **asdict(place),
+                    kind=block.kind,
+                    state=block.state(survey.config.hold, now),
+                    reason=block.reason,
+                    since=moment(block.since),
+                    resets_at=moment_if(block.resets_at),
+                    next_trial_at=None if block.kind == "manual" else moment(block.until),
+                    trials=block.trials,
+                    routes=reach.routes(place.owner),
+                    jobs=reach.jobs(place.owner, incident.jobs if incident else []),
+                )
+            )
+
+
+async def _add_waiting(picture: Picture, service: "Service") -> None:
+    crowds: dict[tuple[object, ...], Crowd] = {}
+    now = service.store.now()
+    # Waiters come oldest first, so a crowd's first has waited longest.
+    async for waiter in in_turns(service.gateway.admission.waiters()):
+        picture.waiting_calls += 1
+        call, caller = waiter.call, waiter.call.caller
+        name = caller.job_name, call.report.client, call.route.name, caller.rank
+        if name not in crowds and len(crowds) < MOST_CROWDS:
+            legs = list(waiter.places.values()) or [leg for leg in call.legs if not leg.closed]
+            causes = (leg.obstacle or leg.verdict for leg in legs)
+            crowds[name] = Crowd(
+                caller.job_name,
+                call.report.client,
+                call.route.name,
+                PRIORITIES[caller.rank],
+                list(dict.fromkeys(leg.keyring.desk.label for leg in legs)),
+                next((cause.reason for cause in causes if cause), None),
+                round(max(0.0, now - waiter.since), 1),
+            )
+        if crowd := crowds.get(name):
+            crowd.calls += 1
+    picture.waiting = list(crowds.values())
