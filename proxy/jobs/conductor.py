@@ -89,8 +89,8 @@ class Conductor:
             return self._supervise(run)
         if run.outcome not in (*LIVE, "lost"):
             return Order("exit", status=run.status or 0)
-        if word.interrupted and not word.stopped:
-            return await self._end(run, "done" if word.status == 0 else "interrupted", word.status or 0)
+        if word.interrupted and not word.stopped and word.status is not None:
+            return await self._end(run, "done" if word.status == 0 else "interrupted", word.status)
         if run.starts > word.starts:  # the order to start did not reach it
             return Order("start", self._beat())
         if word.status is not None:

@@ -98,7 +98,8 @@ class Judge(Struct):
         name = self.job.name
         if read_log(records, name).judged >= self.through:
             return
-        log, missed = edit_log(records, name), []
+        log = edit_log(records, name)
+        missed: list[float] = []
         runs = [entry for entry in log.entries if entry.is_run]
         attended = {entry.slot for entry in log.entries}
         for slot in (slot for slot in self.slots if slot > log.judged):

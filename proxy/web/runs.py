@@ -34,15 +34,11 @@ async def next_order(visit: Visit) -> web.Response:
 
 
 async def conduct(service: Service, caller: Caller, route_name: str | None, word: Word) -> dict[str, Any]:
-    job = _job_of(service, caller, route_name, word)
-    # A client that may not use the job's route may not hold its lease either.
-    names = (
-        ()
-        if word.starts and not _is_new(service, job, word)
-        else (caller.job and caller.job.route, route_name)
-    )
-    for name in filter(None, names):
-        named_route(service.gateway.directory, name, caller)
+    job = _job_of(service, caller, route_name)
+    if read_log(service.store.view, job.name).find(word.run) is None:
+        # A client that may not use the job's route may not hold its lease either.
+        for name in filter(None, (caller.job.route if caller.job else None, route_name)):
+            named_route(service.gateway.directory, name, caller)
 
     async def preflight(model: str, needs: Needs) -> Outlook:
         found = await service.preflight.check(model, caller, needs, can_queue=True)
@@ -61,19 +57,15 @@ async def conduct(service: Service, caller: Caller, route_name: str | None, word
     answer: dict[str, Any] = msgspec.structs.asdict(order)
     if order.do == "start":
         route = service.gateway.directory.route(job.route, "openai") if job.route else None
-        answer["own_keys"] = _own_keys(service.config, route)
+        answer |= {"own_keys": _own_keys(service.config, route), "grace": job.grace}
     return answer
 
 
-def _is_new(service: Service, job: Job, word: Word) -> bool:
-    return read_log(service.store.view, job.name).find(word.run) is None
-
-
-def _job_of(service: Service, caller: Caller, route: str | None, word: Word) -> Job:
+def _job_of(service: Service, caller: Caller, route: str | None) -> Job:
     if caller.job:
         return replace(caller.job, route=route or caller.job.route)
     name, config = caller.job_name or "", service.config
-    if not route and not word.starts:
+    if not route:
         close = get_close_matches(name, config.jobs, 1)
         hint = f"did you mean {close[0]!r}? If not, " if close else ""
         message = f"the configuration has no job {name!r}; {hint}add it under `jobs`, or give --route"
