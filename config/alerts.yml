@@ -14,6 +14,7 @@ groups:
       - alert: TidegateRouteUnavailable
         expr: max by (route) (tidegate_route_state{state=~"evicted|down"}) == 1
         for: 5m
+        keep_firing_for: 15m   # a held target counts as ready while its trial call is due
         labels: {severity: critical}
         annotations:
           summary: No target of route {{ $labels.route }} can take calls.
@@ -39,6 +40,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.owner }} has {{ $value | humanizePercentage }} of {{ $labels.limit }} left, too little to last."
+
+      - alert: TidegateQuotaSpent
+        expr: min by (owner, scope, key, limit) (tidegate_headroom_ratio{limit=~".*/([0-9.]*h|day|week|month)"}) < 0.02
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.owner }} has spent its {{ $labels.limit }}."
 
       - alert: TidegateCallsFailing
         expr: |

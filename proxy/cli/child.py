@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 
+from proxy.cli.orphans import adopt_orphans, children
+
 STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 PASSED_ON = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGCONT)
 LINGER = 0.5  # for what the command left behind to end by itself, as a `tee` would
@@ -33,7 +35,7 @@ class Signals:
         if number in STOPPING:
             self.stopping = number
         if self.group:
-            _signal_group(self.group, number)
+            _send(-self.group, number)
 
     def sleep(self, seconds: float) -> None:
         if select.select([self._woken], [], [], max(seconds, 0.0))[0]:
@@ -49,6 +51,8 @@ class Child:
         self._signals = signals
         self._kill_after = kill_after
         self._status: int | None = None
+        self._inherited = children()  # from a shell that used `exec`: they are not the command's
+        adopt_orphans()
         lend = _terminal_owner() == os.getpgrp()
         try:
             self._process = subprocess.Popen(
@@ -66,7 +70,7 @@ class Child:
         self._guardian = 0
         self._guardian = self._post_guardian()
         if signals.stopping:  # it came while the command was being started
-            _signal_group(self._group, signals.stopping)
+            _send(-self._group, signals.stopping)
 
     def _post_guardian(self) -> int:
         """A process that ends the group if this one is killed: its lease will soon be somebody else's."""
@@ -82,7 +86,7 @@ class Child:
             os.dup2(ours, STDIN)
             os.closerange(1, os.sysconf("SC_OPEN_MAX"))
             os.read(STDIN, 1)
-            self._end_group()
+            self._end_all()
         finally:
             os._exit(0)
 
@@ -100,36 +104,43 @@ class Child:
         return self._finish(0.0)
 
     def _finish(self, linger: float) -> int:
-        if not self._empties_within(linger):
-            self._end_group()
-        self._signals.group = None
+        if self._status is None:
+            self._end_all()
         if self._guardian:
             os.kill(self._guardian, signal.SIGKILL)
             os.waitpid(self._guardian, 0)
+            self._guardian = 0
         os.close(self._lifeline)
+        if not self._all_end_within(linger):
+            self._end_all()
+        self._signals.group = None
         if _terminal_owner() == self._group:
             _give_terminal(os.getpgrp())
         return 128 + signal.SIGKILL if self._status is None else self._status
 
-    def _end_group(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            _signal_group(self._group, number)
-            _signal_group(self._group, signal.SIGCONT)
-            if self._empties_within(self._kill_after if number == signal.SIGTERM else 1.0):
-                return
+    def _end_all(self) -> None:
+        if not self._all_end_within(self._kill_after, signal.SIGTERM):
+            self._all_end_within(1.0, signal.SIGKILL)
 
-    def _empties_within(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+    def _all_end_within(self, seconds: float, number: int = 0) -> bool:
+        """Sends the signal once to the command's group, and to each stray as it turns up."""
+        deadline, told = time.monotonic() + seconds, set[int]()
         while True:
             self._reap()
-            if not _signal_group(self._group, 0):
+            strays = children() - self._inherited - {self._guardian}
+            if not (strays or _send(-self._group, 0)):
                 return True
+            left = {-self._group} | {pid for pid in strays if _group_of(pid) != self._group}
+            for whom in left - told if number else ():
+                _send(whom, number)
+                _send(whom, signal.SIGCONT)
+            told |= left
             if time.monotonic() >= deadline:
                 return False
-            time.sleep(0.01)
+            time.sleep(0.02)
 
     def _reap(self) -> None:
-        """Takes any child: as a container's first process, this one inherits every orphan."""
+        """Takes any child, since this process adopts the command's orphans."""
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
@@ -148,12 +159,20 @@ class Child:
             os.kill(os.getpid(), signal.SIGTSTP)
         if _terminal_owner() == os.getpgrp():
             _give_terminal(self._group)
-        _signal_group(self._group, signal.SIGCONT)
+        _send(-self._group, signal.SIGCONT)
 
 
-def _signal_group(group: int, number: int) -> bool:
+def _group_of(pid: int) -> int | None:
     try:
-        os.killpg(group, number)
+        return os.getpgid(pid)
+    except OSError:
+        return None
+
+
+def _send(whom: int, number: int) -> bool:
+    """A negative number stands for a group."""
+    try:
+        os.kill(whom, number)
     except (ProcessLookupError, PermissionError):
         return False
     return True

@@ -65,7 +65,7 @@ class _Screen:
             yield cell(f"Notices that could not be sent yet: {picture['unsent_notices']}", "red")
         yield self._activity(picture["history"])
         if not picture["holds"]:
-            yield cell("Nothing is held.", "green")
+            yield cell("No holds.", "green")
 
         listed = {job["name"] for job in picture["jobs"]}
         strangers = [usage for usage in picture["usage"] if usage["name"] not in listed]

@@ -17,7 +17,9 @@ class Fleet(Record):
         return sorted(replica for replica, expires in self.replicas.items() if expires > now)
 
     def rejoin(self, local: Self, base: Self, replica: str, lost: bool, now: float) -> None:
-        self.replicas = local.replicas | self.replicas
+        for name, expires in local.replicas.items():
+            if name == replica or (lost and name not in self.replicas):
+                self.replicas[name] = expires
 
 
 class Renew(Struct):

@@ -41,7 +41,7 @@ class Observe(Struct):
         quota = records.edit(path.model.name, Quota)
         quota.heard_at = now
         if self.readings:
-            learn(quota, ticket, self.readings, now)
+            learn(quota, ticket, self.readings, verdict.kind == "ok", now)
         if verdict.kind == "ok":
             quota.surge.answer()
             self._passed(records, now)

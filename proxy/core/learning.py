@@ -27,17 +27,17 @@ def _name(meter: Meter, seconds: float) -> str:
     return f"{meter}/{'day' if seconds == DAY else period_name(seconds)}"
 
 
-def learn(quota: Quota, ticket: Ticket, readings: list[Reading | PlanReading], now: float) -> None:
+def learn(quota: Quota, ticket: Ticket, readings: list[Reading | PlanReading], ok: bool, now: float) -> None:
     quota.become_known()
     for reading in readings:
         if isinstance(reading, PlanReading):
             resets_at = None if reading.reset is None else now + reading.reset
             quota.plans[period_name(reading.seconds)] = Plan(reading.seconds, reading.used, resets_at)
         else:
-            _read(quota, ticket, reading, now)
+            _read(quota, ticket, reading, ok, now)
 
 
-def _read(quota: Quota, ticket: Ticket, reading: Reading, now: float) -> None:
+def _read(quota: Quota, ticket: Ticket, reading: Reading, ok: bool, now: float) -> None:
     meter, gate = reading.meter, ticket.path.model
     name = _name(meter, reading.seconds)
     learned = quota.learned.get(name)
@@ -58,12 +58,13 @@ def _read(quota: Quota, ticket: Ticket, reading: Reading, now: float) -> None:
         later = count(meter, gate.charging, prompt, output, ticket.demand.cap * calls)
     left = used - rate * max(0.0, now - ticket.at - SHORTEST_SHUT)
     # So is output that is charged as it is produced: this call's, and that of others still under way.
-    unmade = count(meter, "actual", 0, ticket.demand.output, 0) if gate.charging == "actual" else 0.0
-    unmade *= meter != "requests"
-    at_least = left + later + unmade
+    unmade = ticket.demand.output if gate.charging == "actual" and meter in ("tokens", "output") else 0
+    at_least = left + later + unmade * ok
     # It may have overtaken calls sent just before it, and they may be far larger.
     usual = 1.0 if meter == "requests" else max(need, LARGE_CALL * quota.sent_input / max(1, quota.sent))
-    at_most = max(0.0, left) + later + ticket.crowd * usual + unmade * max(1, quota.calls(now) - calls)
+    at_most = (
+        max(0.0, left) + later + ticket.crowd * usual + unmade * max(ok, quota.calls(now) - calls - 1 + ok)
+    )
 
     if learned is None:
         learned = quota.learned[name] = Learned(meter, reading.seconds, Bucket(size, rate))

@@ -97,7 +97,14 @@ class Call(Struct, eq=False):
             )
         model = desk.model or next(t.model for t in self.route.targets if t.provider == desk.provider.name)
         cap = output_cap and max(1, output_cap // request.choices)
-        return prepare(request, desk.provider.wire, model, strip_reasoning=foreign, output_cap=cap)
+        return prepare(
+            request,
+            desk.provider.wire,
+            model,
+            strip_reasoning=foreign,
+            output_cap=cap,
+            max_output=desk.settings.max_output,
+        )
 
 
 def owner_name(provider: str, key_id: str) -> str:

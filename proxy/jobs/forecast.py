@@ -20,6 +20,7 @@ from proxy.jobs.roll import clock_time
 
 STRETCHES = 3
 TRUSTED_FOR = 12  # stretches
+SURELY = 2 / 3  # three stretches may have caught one burst more than their due
 LONGEST_STRETCH = 1 / 7  # of the period: for a week, one day's runs
 SHORTEST_STRETCH = 20.0
 _UTC = Job(name="")
@@ -54,7 +55,7 @@ class Trend:
             samples.append((now, level.used))
             paces = [(used - before) / (at - then) for (then, before), (at, used) in pairwise(samples)]
             if len(paces) == STRETCHES and min(paces) > 0:
-                lasts = (level.amount - level.used) / min(paces)
+                lasts = (level.amount - level.used) / (min(paces) * SURELY)
                 if 0 < lasts <= stretch * TRUSTED_FOR:
                     ends.append(now + lasts)
         return min(ends, default=None)

@@ -10,12 +10,25 @@ class LinkDown(Exception):
     """The server did not answer. What was asked of it may or may not have been done."""
 
 
+class Offer(Struct):
+    """Store `writes` if none of `reads` is newer than `since`. Sent twice, it is still made once."""
+
+    replica: str
+    since: int
+    mark: int  # the serial of this replica's last swap
+    serial: int
+    reads: Collection[str]
+    writes: dict[str, bytes]  # empty bytes for a record that is to go
+    insist: bool  # if it loses, the next turn is to be its own
+
+
 class Swap(Struct):
+    # busy: it is another's turn. strayed: the server's last swap from this replica is not `mark`.
     outcome: Literal["swapped", "lost", "busy", "read", "strayed"]
     now: float  # the server's clock
     head: int  # the version of its newest record
-    mark: int  # how many of this replica's swaps it knows of
-    changed: dict[str, bytes]  # by others; empty bytes for a record that is gone
+    mark: int
+    changed: dict[str, bytes]  # all that is newer than `since`, but for what this exchange wrote
 
 
 class Link(Protocol):
@@ -23,16 +36,7 @@ class Link(Protocol):
 
     async def greet(self) -> None: ...
 
-    async def swap(
-        self,
-        replica: str,
-        since: int,
-        mark: int,
-        reads: Collection[str],
-        writes: dict[str, bytes],
-        insist: bool,
-    ) -> Swap:
-        """Store `writes` if none of `reads` is newer than `since`."""
+    async def swap(self, offer: Offer) -> Swap: ...
 
     async def pin(self, owners: dict[str, str]) -> None: ...
 

@@ -1,72 +1,93 @@
 """The connection to Redis: short timeouts, no hidden retries, and one script."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+import hashlib
+from collections.abc import Awaitable, Sequence
 from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import Redis, Sentinel
+from redis.asyncio.connection import AbstractConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import NoScriptError, RedisError
 
 from proxy.core.formats import FORMAT
 from proxy.store.base import PIN_LIFE, StoreError
-from proxy.store.link import LinkDown, Swap
+from proxy.store.link import LinkDown, Offer, Swap
 
-CALL_TIMEOUT = 0.5
+CALL_TIMEOUT = 0.4  # a swap is offered twice, and must add less than a second to a call
 CONNECT_TIMEOUT = 2.0
+SENTINEL_TIMEOUT = 0.25
 SENTINEL_PORT = 26379
+SCRIPT = files("proxy.store").joinpath("swap.lua").read_bytes()
+SCRIPT_HASH = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
+TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 
 
 class RedisLink:
     def __init__(self, url: str, prefix: str) -> None:
         self._prefix = prefix
         self._sentinels: list[Redis] = []
-        parts = urlsplit(url)
-        self.address = parts.netloc.rpartition("@")[2]
+        self._secrets: list[str] = []
+        self._line: AbstractConnection | None = None  # swaps go one at a time, so they keep a connection
         try:
-            self._redis = self._connect(url)
-        except (ValueError, TypeError) as error:
+            self.address = urlsplit(url).netloc.rpartition("@")[2]
+            self._redis = self._client(url)
+        except (ValueError, TypeError, RedisError):
             # The error's own text may quote a password that was not escaped.
             raise StoreError(
                 "`state` is not a valid Redis URL: write redis://[[user]:password@]host[:port][/db], "
                 "with any of / ? # @ in the password percent-encoded"
-            ) from error
-        self._script = self._redis.register_script(files("proxy.store").joinpath("swap.lua").read_text())
+            ) from None
 
-    def _connect(self, url: str) -> Redis:
-        options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": None}
+    def _client(self, url: str) -> Redis:
         parts = urlsplit(url)
-        if not parts.scheme.endswith("+sentinel"):
-            return Redis.from_url(url, **options)
-        options |= dict(parse_qsl(parts.query))
-        options["ssl"] = parts.scheme.startswith("rediss")
-        sentinel_password = options.pop("sentinel_password", None)
+        query = dict(parse_qsl(parts.query))
+        tls, by_sentinel = parts.scheme.startswith("rediss"), parts.scheme.endswith("+sentinel")
+        known = [*(TLS_OPTIONS if tls else ()), *(["sentinel_password"] if by_sentinel else ())]
+        if query.keys() - known:
+            raise StoreError(
+                f"`state` has an unknown option after its `?`. {parts.scheme}:// takes "
+                f"{', '.join(known) or 'none, and TLS needs rediss://'}"
+            )
+        username, password = (unquote(part) if part else None for part in (parts.username, parts.password))
+        sentinel_password = query.get("sentinel_password")
+        self._secrets = [secret for secret in (password, sentinel_password) if secret]
+        typed = parse_url(f"redis://?{parts.query}")
+        options: dict[str, Any] = {name: value for name, value in typed.items() if name in TLS_OPTIONS}
+        # Version 3 of the protocol would let the server redirect us, and lengthen our timeouts.
+        options |= {"ssl": tls, "protocol": 2, "retry": Retry(NoBackoff(), 0), "socket_timeout": None}
+        login = options | {"username": username, "password": password}
+        if not by_sentinel:
+            host, db = parts.hostname or "localhost", int(parts.path.strip("/") or 0)
+            return Redis(host=host, port=parts.port or 6379, db=db, **login)
         hosts = [urlsplit(f"//{host}") for host in self.address.split(",")]
-        service, _, db = parts.path.strip("/").partition("/")
-        sentinel = Sentinel(
+        service, _, number = parts.path.strip("/").partition("/")
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_TIMEOUT)
+        sentinel = Sentinel(  # type: ignore[no-untyped-call]
             [(host.hostname or "", host.port or SENTINEL_PORT) for host in hosts],
-            sentinel_kwargs=options | {"password": sentinel_password, "socket_timeout": CALL_TIMEOUT / 2},
+            sentinel_kwargs=options | timeouts | {"password": sentinel_password},
         )
         self._sentinels = sentinel.sentinels
-        username, password = (unquote(part) if part else None for part in (parts.username, parts.password))
-        master: Redis = sentinel.master_for(
-            unquote(service), db=int(db or 0), username=username, password=password, **options
-        )
+        master: Redis = sentinel.master_for(unquote(service), db=int(number or 0), **login)
         return master
 
-    async def _ask(self, command: Any, timeout: float = CALL_TIMEOUT) -> Any:
+    async def _ask(self, command: Awaitable[Any], timeout: float = CALL_TIMEOUT) -> Any:
         try:
             async with asyncio.timeout(timeout):
                 return await command
         except (RedisError, OSError) as error:
             # After a failover, the pool's other connections lead to the wrong server too.
             await self._redis.connection_pool.disconnect(inuse_connections=False)
-            raise LinkDown(str(error) or f"no answer in {timeout:g} s") from error
+            cause = str(error) or f"no answer in {timeout:g} s"
+            for secret in self._secrets:
+                cause = cause.replace(secret, "***")
+            raise LinkDown(cause) from None
 
     async def greet(self) -> None:
+        await self._hang_up()
         key = f"{self._prefix}:format"
         found = await self._ask(self._redis.set(key, FORMAT, nx=True, get=True), CONNECT_TIMEOUT)
         if found is not None and found != b"%d" % FORMAT:
@@ -75,24 +96,37 @@ class RedisLink:
                 f"Tidegate reads {FORMAT}. Upgrade it, or set another `prefix`"
             )
 
-    async def swap(
-        self,
-        replica: str,
-        since: int,
-        mark: int,
-        reads: Collection[str],
-        writes: dict[str, bytes],
-        insist: bool,
-    ) -> Swap:
-        keys = [
-            f"{self._prefix}:{name}" for name in ("records", "versions", "graves", f"mark:{replica}", "turn")
-        ]
-        arguments: list[Any] = [since, replica, mark, int(insist), len(reads), *reads]
-        for pair in writes.items():
-            arguments += pair
-        outcome, now, head, seen, changes = await self._ask(self._script(keys, arguments))
-        changed = {name.decode(): data for name, data in zip(changes[::2], changes[1::2], strict=True)}
-        return Swap(outcome.decode(), now / 1e6, head, int(seen), changed)
+    async def swap(self, offer: Offer) -> Swap:
+        keys = ("records", "versions", "graves", f"mark:{offer.replica}", "turn")
+        terms = (
+            f"{offer.replica} {offer.since} {offer.mark} {offer.serial} {offer.insist:d} {len(offer.reads)}"
+        )
+        arguments = [b"5", *[f"{self._prefix}:{key}".encode() for key in keys], terms.encode()]
+        arguments += map(str.encode, offer.reads)
+        for name, data in offer.writes.items():
+            arguments += name.encode(), data
+        try:
+            reply = await self._ask(self._run_script(arguments))
+        except LinkDown:
+            await self._hang_up()
+            raise
+        outcome, now, head, mark = reply[0].decode().split()
+        changed = {reply[at].decode(): reply[at + 1] for at in range(1, len(reply), 2)}
+        return Swap(outcome, int(now) / 1e6, int(head), int(mark), changed)
+
+    async def _run_script(self, arguments: list[bytes]) -> Any:
+        if self._line is None:
+            self._line = await self._redis.connection_pool.get_connection()  # type: ignore[no-untyped-call]
+        try:
+            return await _send(self._line, [b"EVALSHA", SCRIPT_HASH, *arguments])
+        except NoScriptError:
+            return await _send(self._line, [b"EVAL", SCRIPT, *arguments])
+
+    async def _hang_up(self) -> None:
+        line, self._line = self._line, None
+        if line:
+            await line.disconnect(nowait=True)
+            await self._redis.connection_pool.release(line)
 
     async def pin(self, owners: dict[str, str]) -> None:
         pipeline = self._redis.pipeline(transaction=False)
@@ -105,5 +139,13 @@ class RedisLink:
         return {name: owner.decode() for name, owner in zip(names, found, strict=True) if owner}
 
     async def close(self) -> None:
+        await self._hang_up()
         for client in (self._redis, *self._sentinels):
             await client.aclose(close_connection_pool=True)
+
+
+async def _send(line: AbstractConnection, words: list[bytes]) -> Any:
+    """The client's general command path costs more than the rest of a swap."""
+    packed = b"".join([b"*%d\r\n" % len(words), *[b"$%d\r\n%b\r\n" % (len(word), word) for word in words]])
+    await line.send_packed_command(packed, check_health=False)
+    return await line.read_response()

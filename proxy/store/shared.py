@@ -9,45 +9,27 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from proxy.core.fleet import FLEET, Fleet, Renew, gates_to_renew
-from proxy.core.formats import decode, encode
-from proxy.core.records import Operation, R, Record, Records, Seat, step
+from proxy.core.records import Operation, Records, Seat
 from proxy.store.base import Store, StoreError, T
-from proxy.store.link import Link, LinkDown, Swap
+from proxy.store.link import Link, LinkDown, Offer, Swap
+from proxy.store.mirror import Draft, Mirror
+from proxy.store.pins import Pins
 
 log = logging.getLogger("tidegate")
 
-LEASE = 12.0
+LEASE = 10.0
 RENEW_EVERY = 3.0
 POLL_WAITING = 0.04  # while a queue here waits for what another replica may free
 POLL_IDLE = 0.25
-RECONNECT_EVERY = 0.5
+RECONNECT_EVERY = 0.25
+REUNION = 0.5  # how long the first replica back waits to hear what the others spent
 LOSSES_BEFORE_TURN = 2
 LARGEST_BATCH = 256
-MOST_CACHED_PINS = 50_000
-
-
-class Draft(Records):
-    """Changes copies, and notes what it read."""
-
-    __slots__ = ("_stored", "reads")
-
-    def __init__(self, mirror: Records, stored: dict[str, bytes]) -> None:
-        super().__init__(dict(mirror.current), mirror.seat)
-        self._stored = stored
-        self.reads: set[str] = set()
-
-    def read(self, name: str, kind: type[R]) -> R | None:
-        self.reads.add(name)
-        return super().read(name, kind)
-
-    def edit(self, name: str, kind: type[R]) -> R:
-        if name not in self.changed and name in self._stored:
-            self.current[name] = decode(self._stored[name])
-        return super().edit(name, kind)
+MOST_DOUBTS = 8
 
 
 class _Look:
@@ -59,6 +41,25 @@ class _Look:
 _LOOK = _Look()
 
 
+@dataclass(slots=True)
+class _Errand:
+    operation: Operation[Any]
+    done: asyncio.Future[Any] | None = None
+    abandoned: Callable[[Any], None] | None = None
+
+    def finish(self, result: Any) -> None:
+        if self.done and not self.done.cancelled():
+            self.done.set_result(result)
+        elif self.abandoned:
+            self.abandoned(result)
+
+    def fail(self, error: Exception) -> None:
+        if self.done and not self.done.cancelled():
+            self.done.set_exception(error)
+        else:
+            log.error("a change to the shared records failed", exc_info=error)
+
+
 class SharedStore(Store):
     def __init__(self, link: Link) -> None:
         super().__init__()
@@ -66,18 +67,17 @@ class SharedStore(Store):
         self._loop = asyncio.get_running_loop()
         self._seat = Seat(secrets.token_hex(6), LEASE)
         self.view = Records({}, self._seat)
-        self._stored: dict[str, bytes] = {}  # as the server had them at version `_since`
-        self._since = 0
-        self._mark = 0
-        self._doubt: dict[str, bytes] = {}  # what `_stored` would gain if an unanswered swap was made
-        self._offset = 0.0
-        self._asked_at = 0.0
-        self._pending: list[tuple[Operation[Any], asyncio.Future[Any] | None]] = []
+        self._mirror = Mirror(self.view)
+        self._pins = Pins(link)
+        self._since = self._mark = self._serial = 0
+        self._doubts: dict[int, dict[str, bytes]] = {}  # what the server has if an unanswered swap was made
+        self._forgotten = False  # the server has lost records, and has not had ours again
+        self._offset = self._asked_at = 0.0
+        self._pending: list[_Errand] = []
         self._work = asyncio.Event()
         self._fault: str | None = None
         self._alone = False  # operations run on the mirror at once
-        self._pins: dict[str, str] = {}
-        self._unshared_pins: dict[str, str] = {}
+        self._peers: dict[str, float] = {}  # their leases, when this replica was cut off
         self._swaps = self._lost_swaps = 0
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -88,57 +88,70 @@ class SharedStore(Store):
         except LinkDown as error:
             await self._link.close()
             raise StoreError(f"cannot use Redis at {self._link.address}: {error}") from error
-        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._keep_up())]
-        await self.apply(Renew([]))
+        self._tasks = [asyncio.create_task(chore()) for chore in (self._run, self._keep_up, self._share_pins)]
+        await self.apply(self._renewal())
 
     def now(self) -> float:
         return self._loop.time() + self._offset
 
     async def apply(self, operation: Operation[T], abandoned: Callable[[T], None] | None = None) -> T:
-        if self._alone:
-            return self._step_alone(operation)
         done: asyncio.Future[T] = self._loop.create_future()
-        self._pending.append((operation, done))
-        self._work.set()
+        self._submit(_Errand(operation, done, abandoned))
         try:
-            return await asyncio.shield(done)
+            return await done
         except asyncio.CancelledError:
-            if abandoned:
-                done.add_done_callback(lambda _: abandoned(done.result()))
+            if abandoned and not done.cancelled() and not done.exception():
+                abandoned(done.result())
             raise
 
     def post(self, operation: Operation[Any]) -> None:
-        if self._alone:
-            self._step_alone(operation)
-        else:
-            self._pending.append((operation, None))
-            self._work.set()
+        self._submit(_Errand(operation))
 
     async def sync(self) -> None:
         await self.apply(_LOOK)
 
-    def _step_alone(self, operation: Operation[T]) -> T:
-        result = operation.apply(self.view, self.now())
+    def _submit(self, errand: _Errand) -> None:
+        if self._alone:
+            self._step_alone(errand)
+        else:
+            self._pending.append(errand)
+            self._work.set()
+
+    def _step_alone(self, errand: _Errand) -> None:
+        try:
+            result = errand.operation.apply(self.view, self.now())
+        except Exception as error:
+            return errand.fail(error)
         self._tell(self.view.changed)
         self.view.changed.clear()
-        return result
+        return errand.finish(result)
+
+    def _renewal(self, *, leaving: bool = False) -> Renew:
+        return Renew(gates_to_renew(self.view.current, self._seat.replica, self.now()), leaving)
 
     async def _keep_up(self) -> None:
         renewed = self._loop.time()
         while True:
-            pause = POLL_WAITING if len(self._watchers) > 1 else POLL_IDLE
+            pause = POLL_WAITING if len(self._watchers) > 1 else POLL_IDLE  # the outbox is always watched
             await asyncio.sleep(pause)
             if self._loop.time() - renewed >= RENEW_EVERY:
                 renewed = self._loop.time()
-                self.post(Renew(gates_to_renew(self.view.current, self._seat.replica, self.now())))
-            elif self._loop.time() - self._asked_at >= pause:
+                self.post(self._renewal())
+            elif self._loop.time() - self._asked_at >= pause / 2:
                 self.post(_LOOK)
+
+    async def _share_pins(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_IDLE)
+            if not self._fault:
+                await self._pins.catch_up()
 
     async def _run(self) -> None:
         while True:
             try:
                 if self._fault:
                     await asyncio.sleep(RECONNECT_EVERY)
+                    await self._link.greet()
                     await self._rejoin()
                 if not self._pending:
                     self._work.clear()
@@ -147,85 +160,98 @@ class SharedStore(Store):
             except LinkDown as error:
                 self._go_alone(str(error))
             except Exception as error:
-                log.exception("a change to the shared records failed")
+                log.exception("an exchange with Redis failed")
                 self._go_alone(type(error).__name__)
 
     async def _exchange(self) -> None:
         losses = 0
         while True:
-            batch = self._pending[:LARGEST_BATCH]
-            operations = [operation for operation, _ in batch]
-            draft = Draft(self.view, self._stored)
-            results = step(draft, operations, self.now())
-            if draft.changed or _LOOK in operations:
-                writes = {name: _bytes_of(draft.current.get(name)) for name in draft.changed}
-                try:
-                    swap = await self._ask(self._since, draft.reads | draft.changed, writes, losses)
-                except LinkDown:
-                    # Whether or not the server made this swap, it has now happened here.
-                    self._doubt = writes
-                    self._commit(draft, results)
-                    raise
+            draft, results = self._draft()
+            writes, swap = draft.writes(), None
+            if writes or any(errand.operation is _LOOK for errand in self._pending[: len(results)]):
+                swap = await self._ask(self._since, draft.reads if writes else (), writes, losses)
                 if swap.outcome == "strayed":
+                    self._peers = self._leases()
+                    await self._link.greet()
                     await self._rejoin()
                     continue
-                self._absorb(swap)
-                if swap.outcome != "swapped" and (writes or not draft.reads.isdisjoint(swap.changed)):
+                stale = not losses and not draft.reads.isdisjoint(swap.changed)
+                if swap.outcome != "swapped" and (writes or stale):
+                    self._absorb(swap)
                     losses += 1
-                    if writes or losses == 1:
-                        continue
-                self._remember(writes)
-            self._commit(draft, results)
+                    continue
+            self._mirror.remember(writes)
+            self._mirror.show(draft.edits)
+            self._tell(draft.edits)
+            batch, self._pending = self._pending[: len(results)], self._pending[len(results) :]
+            for errand, result in zip(batch, results, strict=True):
+                errand.finish(result)
+            if swap:
+                self._absorb(swap)
             return
 
+    def _draft(self) -> tuple[Draft, list[Any]]:
+        """Runs the next batch. An operation that fails is left out, and spoils no other."""
+        while True:
+            draft, now = Draft(self._mirror), self.now()
+            results: list[Any] = []
+            try:
+                for errand in self._pending[:LARGEST_BATCH]:
+                    results.append(errand.operation.apply(draft, now))
+            except Exception as error:
+                self._pending.pop(len(results)).fail(error)
+            else:
+                return draft, results
+
     async def _ask(
-        self, since: int, reads: Collection[str] = (), writes: dict[str, bytes] | None = None, losses: int = 0
+        self,
+        since: int,
+        reads: Collection[str] = (),
+        writes: dict[str, bytes] | None = None,
+        losses: int = 0,
+        *,
+        meaning: dict[str, bytes] | None = None,
     ) -> Swap:
-        self._asked_at = self._loop.time()
+        """`meaning` is the state of this replica that `writes` bring to the server, if they are a merge."""
+        self._serial += 1
         insist = losses >= LOSSES_BEFORE_TURN
-        swap = await self._link.swap(self._seat.replica, since, self._mark, reads, writes or {}, insist)
-        # The answer took time to come, so our clock can only seem behind. Take the least such lag.
-        offset = swap.now - self._loop.time()
-        if offset > self._offset or self._offset - offset > self._loop.time() - self._asked_at:
-            self._offset = offset
+        offer = Offer(self._seat.replica, since, self._mark, self._serial, reads, writes or {}, insist)
+        try:
+            swap = await self._send(offer)
+        except LinkDown:
+            if writes:
+                self._doubts = dict(list(self._doubts.items())[-MOST_DOUBTS:])
+                self._doubts[offer.serial] = meaning or writes
+            swap = await self._send(offer)  # one lost reply or dead connection is no outage
+        if swap.outcome == "swapped":
+            self._mark = swap.mark
+            self._doubts.clear()
         self._swaps += bool(writes)
         self._lost_swaps += swap.outcome in ("lost", "busy")
         if swap.outcome == "busy":
             await asyncio.sleep(0.001)
         return swap
 
+    async def _send(self, offer: Offer) -> Swap:
+        self._asked_at = self._loop.time()
+        swap = await self._link.swap(offer)
+        # The answer took time to come, so our clock can only seem behind. Take the least such lag.
+        answered = self._loop.time()
+        offset = swap.now - answered
+        if offset > self._offset or self._offset - offset > answered - self._asked_at:
+            self._offset = offset
+        return swap
+
     def _absorb(self, swap: Swap) -> None:
-        self._since, self._mark = swap.head, swap.mark
-        self._remember(swap.changed)
-        for name, data in swap.changed.items():
-            self._show(name, decode(data) if data else None)
-        self._tell(swap.changed)
-
-    def _remember(self, records: dict[str, bytes]) -> None:
-        for name, data in records.items():
-            if data:
-                self._stored[name] = data
-            else:
-                self._stored.pop(name, None)
-
-    def _show(self, name: str, record: Record | None) -> None:
-        if record is None:
-            self.view.current.pop(name, None)
-        else:
-            self.view.current[name] = record
-
-    def _commit(self, draft: Draft, results: list[Any]) -> None:
-        for name in draft.changed:
-            self._show(name, draft.current.get(name))
-        self._tell(draft.changed)
-        batch, self._pending = self._pending[: len(results)], self._pending[len(results) :]
-        for (_, done), result in zip(batch, results, strict=True):
-            if done:
-                done.set_result(result)
+        if swap.changed:
+            self._mirror.take_in(swap.changed)
+            self._tell(swap.changed)
+        self._since = swap.head
 
     def _go_alone(self, fault: str) -> None:
         if self._fault is None:
-            replicas = sorted({*self._replicas(), self._seat.replica})
+            self._peers = self._leases()
+            replicas = sorted([*self._peers, self._seat.replica])
             self.view.seat = Seat(
                 self._seat.replica, LEASE, len(replicas), replicas.index(self._seat.replica)
             )
@@ -235,106 +261,91 @@ class SharedStore(Store):
                 fault,
                 len(replicas),
             )
-        self._fault, self._alone = fault, True
+        self._fault = fault
+        self._stop_sharing()
+
+    def _stop_sharing(self) -> None:
+        self._alone = True
         pending, self._pending = self._pending, []
-        for operation, done in pending:
-            try:
-                result = self._step_alone(operation)
-            except Exception as error:
-                if done:
-                    done.set_exception(error)
-            else:
-                if done:
-                    done.set_result(result)
+        for errand in pending:
+            self._step_alone(errand)
 
     async def _rejoin(self) -> None:
-        await self._link.greet()
         self._alone = False  # operations now wait, so that the mirror stands still
         swap = await self._ask(0)
-        if swap.mark == self._mark + 1:
-            self._remember(self._doubt)
-        lost = swap.mark < self._mark or swap.head < self._since
-        if lost:  # until the merge is made, a later try must find the loss too
-            self._since = max(self._since, swap.head + 1)
-        self._doubt, self._mark = {}, swap.mark
-        local = {name: encode(record) for name, record in self.view.current.items()}
-        names = [name for name, data in local.items() if lost or data != self._stored.get(name)]
-        shared, losses = swap.changed, 0
+        self._forgotten |= swap.mark < self._mark or swap.head < self._since
+        if swap.mark != self._mark:
+            self._mirror.remember(self._doubts.get(swap.mark, {}))
+            self._mark, self._doubts = swap.mark, {}
+        self._step_alone(_Errand(self._renewal()))
+        await self._merge(swap)
+        await self._await_peers()
+        log.warning(
+            "Redis at %s is back%s",
+            self._link.address,
+            ", and has been given what it lost" if self._forgotten else "",
+        )
+        if self._forgotten:
+            self._pins.offer_again()
+        self.view.seat, self._fault, self._forgotten = self._seat, None, False
+        self._tell(list(self._watchers))  # a queue may be asleep until its share allows a call
+
+    async def _merge(self, swap: Swap) -> None:
+        local, shared, losses = self._mirror.snapshot(self._forgotten), swap.changed, 0
         while True:
-            writes = {name: self._merged(name, local[name], shared.get(name), lost) for name in names}
-            self._doubt = {name: local[name] for name in names}
-            swap = await self._ask(swap.head, names, writes, losses)
-            self._doubt = {}
-            shared |= swap.changed
+            writes = {
+                name: self._mirror.merged(name, data, shared.get(name, b""), self._forgotten, self.now())
+                for name, data in local.items()
+            }
+            swap = await self._ask(swap.head, local, writes, losses, meaning=local)
+            if swap.outcome == "strayed":
+                raise LinkDown("its records changed under a merge")
             if swap.outcome in ("swapped", "read"):
                 break
-            if swap.outcome == "strayed":
-                raise LinkDown("it lost its data again")
+            shared |= swap.changed
             losses += 1
-        swap.changed = dict.fromkeys(local.keys() | self._stored.keys(), b"") | shared | writes
-        self.view.seat, self._fault = self._seat, None
+        swap.changed = dict.fromkeys(self.view.current, b"") | shared | writes | swap.changed
         self._absorb(swap)
-        log.warning(
-            "Redis at %s is back%s", self._link.address, ", and has what it lost again" if lost else ""
-        )
-        if pins := (self._pins if lost else self._unshared_pins):
-            self._unshared_pins = {}
-            self._tasks = [task for task in self._tasks if not task.done()]
-            self._tasks.append(asyncio.create_task(self._share_pins(dict(pins))))
 
-    def _merged(self, name: str, local: bytes, shared: bytes | None, lost: bool) -> bytes:
-        mine = decode(local)
-        merged = decode(shared) if shared else type(mine)()
-        base = decode(self._stored[name]) if name in self._stored else type(mine)()
-        merged.rejoin(mine, base, self._seat.replica, lost or not shared, self.now())
-        return encode(merged)
+    async def _await_peers(self) -> None:
+        """Until the others are back, the records do not show what they spent alone."""
+        patience = self._loop.time() + REUNION
+        while self._loop.time() < patience:
+            leases = self._leases()
+            if all(leases.get(peer, 0.0) > lease for peer, lease in self._peers.items()):
+                return
+            await asyncio.sleep(POLL_WAITING)
+            swap = await self._ask(self._since)
+            if swap.outcome == "strayed":
+                raise LinkDown("it lost its records again")
+            self._absorb(swap)
+
+    def _leases(self) -> dict[str, float]:
+        """Of the other replicas that are alive."""
+        fleet = self.view.read(FLEET, Fleet) or Fleet()
+        return {name: fleet.replicas[name] for name in fleet.alive(self.now()) if name != self._seat.replica}
 
     async def pin(self, names: Sequence[str], owner: str) -> None:
-        owners = dict.fromkeys(names, owner)
-        self._pins |= owners
-        if len(self._pins) > MOST_CACHED_PINS:
-            self._pins = dict(list(self._pins.items())[MOST_CACHED_PINS // 2 :])
-        await self._share_pins(owners)
-
-    async def _share_pins(self, owners: dict[str, str]) -> None:
-        pairs = list(owners.items())
-        with suppress(LinkDown):
-            while pairs and not self._fault:
-                await self._link.pin(dict(pairs[-LARGEST_BATCH:]))
-                del pairs[-LARGEST_BATCH:]
-        if len(self._unshared_pins) < MOST_CACHED_PINS:
-            self._unshared_pins.update(pairs)
+        await self._pins.pin(dict.fromkeys(names, owner), not self._fault)
 
     async def owners(self, names: Sequence[str]) -> dict[str, str]:
-        found = {name: self._pins[name] for name in names if name in self._pins}
-        if len(found) < len(names) and not self._fault:
-            with suppress(LinkDown):
-                found |= await self._link.owners([name for name in names if name not in found])
-        return found
-
-    def _replicas(self) -> list[str]:
-        fleet = self.view.read(FLEET, Fleet)
-        return fleet.alive(self.now()) if fleet else []
+        return await self._pins.owners(names, not self._fault)
 
     def health(self) -> dict[str, Any]:
         return {
             "kind": "redis",
             "degraded": self._fault is not None,
             "reason": self._fault,
-            "replicas": self.view.seat.share if self._fault else len(self._replicas()),
+            "replicas": self.view.seat.share if self._fault else 1 + len(self._leases()),
             "swaps": self._swaps,
             "lost_swaps": self._lost_swaps,
         }
 
     async def close(self) -> None:
-        await self.apply(
-            Renew(gates_to_renew(self.view.current, self._seat.replica, self.now()), leaving=True)
-        )
+        await self.sync()
+        await self.apply(self._renewal(leaving=True))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._stop_sharing()
         await self._link.close()
-
-
-def _bytes_of(record: Record | None) -> bytes:
-    return b"" if record is None else encode(record)

@@ -51,6 +51,8 @@ HERDS = {
         for window in ("sliding", "fixed")
         for name, hints in {"headers": {}, "Retry-After": {"headers": "none"}, "bare": BARE}.items()
     },
+    # Nothing says when it opens, and asking more often would pass the share of refusals.
+    "fixed window, bare": ({"window": "fixed"} | BARE, 0.08, 1.2),
 }
 
 

@@ -17,6 +17,9 @@ FLAGS = (
 )
 
 
+VARIABLES = {"SE_OFFLINE": "true", "SE_AVOID_STATS": "true", "no_proxy": "*"}
+
+
 def is_installed():
     return bool(shutil.which("chromium") and shutil.which("chromedriver"))
 
@@ -25,7 +28,6 @@ def start():
     """With both paths given, Selenium never runs its manager, which downloads drivers and reports use."""
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    options.ignore_local_proxy_environment_variables()
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     for flag in FLAGS:
         options.add_argument(flag)

@@ -2,23 +2,31 @@
 
 const HEIGHT = 100;
 
+// A herd or two would flatten every other bar, so such bars are drawn cut short.
+function ceilingOf(totals) {
+  const [peak, , usual = 0, ...rest] = totals.filter(Boolean).sort((a, b) => b - a);
+  return rest.length >= 5 && peak > 3 * usual ? 1.6 * usual : (peak ?? 0);
+}
+
 function chart(history, { title, headline, series, format, least }) {
   const points = history.delivered.map((_, index) => series.map(({ field }) => history[field][index]));
-  const peak = Math.max(...points.map(sum));
-  const scale = HEIGHT / Math.max(peak, least);
+  const ceiling = Math.max(ceilingOf(points.map(sum)), least);
   const bar = (values, index) => {
     const time = new Date((seconds(history.start) + index * history.step_s) * 1000).toLocaleTimeString();
     const words = values.map((value, layer) => `${format(value)} ${series[layer].name}`).join(", ");
+    const scale = HEIGHT / Math.max(ceiling, sum(values));
+    const cut = sum(values) > ceiling && [10, 20].map((y) => h("rect.cut", { x: index, width: 1, y, height: 4 }));
     let top = HEIGHT;
     const layers = values.map((value, layer) => {
       const height = value * scale;
       top -= height;
       return value > 0 && h(`rect.${series[layer].tone}`, { x: index + 0.12, width: 0.76, y: top, height });
     });
-    return h("g", h("title", `${time}: ${words}`), h("rect.slot", { x: index, width: 1, height: HEIGHT }), layers);
+    const slot = h("rect.slot", { x: index, width: 1, height: HEIGHT });
+    return h("g", h("title", `${time}: ${words}`), slot, layers, cut);
   };
   const frame = { viewBox: `0 0 ${points.length} ${HEIGHT}`, preserveAspectRatio: "none" };
-  const legend = series.map(({ field, name, tone }) =>
+  const legend = series.filter(({ field }, index) => !index || sum(history[field])).map(({ field, name, tone }) =>
     h(`span.key.${tone}`, series.length > 1 && `${format(sum(history[field]))} `, name),
   );
   return h(

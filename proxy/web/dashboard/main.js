@@ -71,7 +71,8 @@ async function refresh() {
 async function release(target) {
   try {
     const reply = await ask(`release?${new URLSearchParams({ target })}`, "POST");
-    if (!reply.ok) throw new Error((await reply.json()).error?.message ?? `the proxy answered ${reply.status}`);
+    const { error } = await reply.json();
+    if (error) throw new Error(error.message);
     complain("");
   } catch (error) {
     complain(`${target} was not released: ${error.message}`);

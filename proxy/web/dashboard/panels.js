@@ -3,6 +3,7 @@
 const FIRST_ROWS = 12;
 const MANY_ROWS = 500;
 const LONG_PERIOD = 3600;
+const NEARLY_SPENT = 0.1;
 const TONES = { ready: "good", queueing: "info", "trial due": "warn", paused: "warn", evicted: "bad", down: "bad" };
 const URGENCY = ["down", "evicted", "paused", "trial due", "queueing", "ready"];
 const HEALTH_TONES = { good: "good", bad: "bad", neutral: "quiet" };
@@ -12,7 +13,7 @@ const view = { filter: "", expanded: new Set() };
 
 const stateOf = (item) => (item.queueing ? "queueing" : item.trial_due ? "trial due" : item.state);
 const isShut = (item) => item.state !== "ready" && !item.queueing;
-const isDiverted = (route) => route.target && route.target !== route.targets[0];
+const isDiverted = (route) => !isShut(route) && route.target && route.target !== route.targets[0];
 const isTroubled = (job) => job.recent[0]?.health === "bad";
 const pill = (state, tone = TONES[state]) => h(`span.pill.${tone}`, state);
 const byUrgency = (items) => items.toSorted((a, b) => URGENCY.indexOf(stateOf(a)) - URGENCY.indexOf(stateOf(b)));
@@ -47,10 +48,11 @@ function warnings({ reload_error, store, unsent_notices }) {
   ];
 }
 
-function verdict({ routes, targets, holds, waiting_calls, jobs }) {
+function verdict({ routes, targets, holds, waiting_calls, jobs, limits }) {
   const missed = jobs.filter(isTroubled).length;
+  const low = limits.filter((gauge) => gauge.period_s >= LONG_PERIOD && gauge.left < NEARLY_SPENT).length;
   const [stopped, diverted] = [routes.filter(isShut), routes.filter(isDiverted)];
-  const shut = targets.filter(isShut);
+  const [shut, untried] = [targets.filter(isShut), targets.filter((target) => target.trial_due)];
   const named = (all, noun) =>
     all.length > 1 ? `${plural(all.length, noun.toLowerCase())} are` : `${noun} ${all[0].name} is`;
   const worst = (all) => byUrgency(all)[0].state;
@@ -62,31 +64,35 @@ function verdict({ routes, targets, holds, waiting_calls, jobs }) {
   if (stopped.length) [text, tone] = summary(stopped, "Route");
   else if (diverted.length) [text, tone] = [`${named(diverted, "Route")} running on a fallback`, "detour"];
   else if (shut.length) [text, tone] = summary(shut, "Target");
+  else if (untried.length) [text, tone] = [`${named(untried, "Target")} waiting for a trial call`, "warn"];
   else if (holds.length) [text, tone] = [`Calls can go, with ${plural(holds.length, "hold")} standing`, "warn"];
   else if (waiting_calls) [text, tone] = ["Calls are taking turns", "info"];
   const details = [
-    holds.length ? plural(holds.length, "hold") : "Nothing is held",
+    holds.length ? plural(holds.length, "hold") : "No holds",
     waiting_calls ? `${plural(waiting_calls, "call")} waiting` : "nobody is waiting",
     targets.length && `${count(targets.length - shut.length)} of ${plural(targets.length, "target")} taking calls`,
+    low && `${plural(low, "quota")} nearly spent`,
     missed && `${plural(missed, "job")} did not deliver`,
   ];
-  return [h(`p.headline.key.${tone}`, text), h("p.quiet", present(details).join(" · "))];
+  const unbroken = present(details).map((detail) => detail.replaceAll(" ", "\u00a0"));
+  return [h(`p.headline.key.${tone}`, text), h("p.quiet", unbroken.join(" · "))];
 }
 
 function holdCard(hold, now) {
   const detour = ({ route, target }) =>
-    h("span", `${route} → `, target ? h("b", target) : h("span.bad", "nowhere to go"), " · ");
+    h("span", `${route} → `, target ? h("b", target) : h("span.bad", "nowhere to go"));
   const trialDue = hold.next_trial_at && hold.next_trial_at <= now;
   const trial = trialDue ? "the next call is a trial" : hold.next_trial_at && `rechecked ${relative(hold.next_trial_at, now)}`;
   const ends = hold.resets_at > now;
-  const facts = [hold.jobs.length && `jobs: ${hold.jobs.join(", ")}`, `began ${relative(hold.since, now)}`, ends && trial];
+  const facts = [hold.jobs.length && `affects ${hold.jobs.join(", ")}`, `began ${relative(hold.since, now)}`, ends && trial];
   return h(
     `article.card.hold.${TONES[hold.state]}`,
     h(
       "div",
       h("h3", placeName(hold), pill(hold.state)),
       h("p", hold.reason),
-      h("small", hold.routes.map(detour), present(facts).join(" · ")),
+      h("p.detours", hold.routes.map(detour)),
+      h("small", present(facts).join(" · ")),
     ),
     h(
       "div.until",
@@ -105,12 +111,12 @@ function routes(status) {
   const shut = new Set(status.targets.filter(isShut).map(({ name }) => name));
   const row = (route) => {
     const link = (name, index) => {
-      const taken = name === route.target && `.taken.${index ? "detour" : "good"}`;
+      const taken = name === route.target && !isShut(route) && `.taken.${index ? "detour" : "good"}`;
       return [index > 0 && h("span", "›"), h(`span.link${taken || (shut.has(name) ? ".shut" : "")}`, name)];
     };
     return [
       h("b", route.name),
-      isDiverted(route) && !isShut(route) ? pill("fallback", "detour") : pill(stateOf(route)),
+      isDiverted(route) ? pill("fallback", "detour") : pill(stateOf(route)),
       h("div.chain", route.targets.map(link)),
       figure(route.totals?.calls.delivered),
       figure(route.totals?.calls.refused, count, "bad"),
@@ -128,7 +134,7 @@ function targets({ targets, now }) {
     const back = isShut(target) && target.resets_at && `back ${relative(target.resets_at, now)}`;
     const notes = [
       back,
-      target.cause !== "block" && target.reason,
+      target.cause !== "block" && target.reason?.replace(`${target.name} is `, ""),
       target.keys.length > 1 && `${open} of ${target.keys.length} keys open`,
     ];
     const { throttled = 0, exhausted = 0, overloaded = 0 } = target.verdicts;
@@ -173,7 +179,7 @@ function jobs({ jobs, usage, now }) {
   const spending = (calls, refused, tokens, usd) =>
     [figure(calls), figure(refused, count, "bad"), figure(tokens), figure(usd, money)];
   const all = [...jobs.toSorted((a, b) => isTroubled(b) - isTroubled(a)), ...strangers];
-  const headings = ["Job", "Last slot", "Recent", ">Delivered", ">Refused", ">Tokens", ">Spend"];
+  const headings = ["Job", "Latest", "Recent", ">Delivered", ">Refused", ">Tokens", ">Spend"];
   return listing("jobs", all, ({ name }) => name, (some) => table(headings, some.map(row)), "No job has called yet.");
 }
 
@@ -192,7 +198,7 @@ function waiting({ waiting }) {
 function gaugeItem(gauge, now) {
   const long = gauge.period_s >= LONG_PERIOD;
   // A short limit that is spent is only being used in full.
-  const tone = gauge.left < 0.1 ? (long ? "bad" : "info") : gauge.runs_out_at ? "warn" : "good";
+  const tone = gauge.left < NEARLY_SPENT ? (long ? "bad" : "info") : gauge.runs_out_at ? "warn" : "good";
   const [meter, period] = gauge.name.split("/");
   const format = meter === "usd" ? money : count;
   const unit = { usd: "", concurrency: " slots", input: " input tokens", output: " output tokens" }[meter] ?? ` ${meter}`;
