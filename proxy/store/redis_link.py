@@ -59,7 +59,7 @@ class RedisLink:
         options: dict[str, Any] = {name: value for name, value in typed.items() if name in TLS_OPTIONS}
         # Version 3 of the protocol would let the server redirect us, and lengthen our timeouts.
         options |= {"ssl": tls, "protocol": 2, "retry": Retry(NoBackoff(), 0), "socket_timeout": None}
-        login = options | {"username": username, "password": password}
+        login: dict[str, Any] = options | {"username": username, "password": password}
         if not by_sentinel:
             host, db = parts.hostname or "localhost", int(parts.path.strip("/") or 0)
             return Redis(host=host, port=parts.port or 6379, db=db, **login)
