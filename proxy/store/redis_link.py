@@ -66,7 +66,7 @@ class RedisLink:
         hosts = [urlsplit(f"//{host}") for host in self.address.split(",")]
         service, _, number = parts.path.strip("/").partition("/")
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_TIMEOUT)
-        sentinel = Sentinel(  # type: ignore[no-untyped-call]
+        sentinel = Sentinel(
             [(host.hostname or "", host.port or SENTINEL_PORT) for host in hosts],
             sentinel_kwargs=options | timeouts | {"password": sentinel_password},
         )
