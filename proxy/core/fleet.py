@@ -4,10 +4,11 @@ from typing import Self
 
 from msgspec import Struct
 
-from proxy.core.quota import Quota
-from proxy.core.records import Record, Records
+from proxy.core.quota import Claim, Flight, Quota
+from proxy.core.records import Record, Records, Seat
 
 FLEET = "fleet"
+CLOCK_STEP = 2.0  # a record this far ahead was written by another clock, as before a failover
 
 
 class Fleet(Record):
@@ -23,7 +24,7 @@ class Fleet(Record):
 
 
 class Renew(Struct):
-    """A replica's sign of life. `gates` are those where it, or a dead replica, holds something."""
+    """A replica's sign of life. `gates` are those that `gates_to_renew` found."""
 
     gates: list[str]
     leaving: bool = False
@@ -33,9 +34,12 @@ class Renew(Struct):
         expires = now if self.leaving else now + seat.lease
         fleet = records.edit(FLEET, Fleet)
         fleet.replicas[seat.replica] = expires
-        fleet.replicas = {replica: end for replica, end in fleet.replicas.items() if end > now}
+        latest = now + seat.lease
+        fleet.replicas = {replica: min(end, latest) for replica, end in fleet.replicas.items() if end > now}
         for name in self.gates:
             quota = records.edit(name, Quota)
+            if _is_ahead(quota, latest, now):
+                _rewind(quota, latest, now)
             if flight := quota.flights.get(seat.replica):
                 flight.expires = expires
             for claim in quota.claims.values():
@@ -45,7 +49,9 @@ class Renew(Struct):
             quota.claims = {owner: claim for owner, claim in quota.claims.items() if claim.expires > now}
 
 
-def gates_to_renew(records: dict[str, Record], replica: str, now: float) -> list[str]:
+def gates_to_renew(records: dict[str, Record], seat: Seat, now: float) -> list[str]:
+    """Those where this replica or a dead one holds something, and those that the clock has left ahead."""
+    replica = seat.replica
     return [
         name
         for name, quota in records.items()
@@ -53,5 +59,28 @@ def gates_to_renew(records: dict[str, Record], replica: str, now: float) -> list
         and (
             any(owner == replica or flight.expires <= now for owner, flight in quota.flights.items())
             or any(claim.replica == replica or claim.expires <= now for claim in quota.claims.values())
+            or _is_ahead(quota, now + seat.lease, now)
         )
     ]
+
+
+def _is_ahead(quota: Quota, latest: float, now: float) -> bool:
+    past = (quota.heard_at, quota.surge.at, quota.cleared_at, *(b.at for b in quota.buckets.values()))
+    return max(past) > now + CLOCK_STEP or any(held.expires > latest + CLOCK_STEP for held in _held(quota))
+
+
+def _held(quota: Quota) -> list[Flight | Claim]:
+    return [*quota.flights.values(), *quota.claims.values()]
+
+
+def _rewind(quota: Quota, latest: float, now: float) -> None:
+    """The clock has gone back. Left alone, the gate would stand still until it had caught up."""
+    for bucket in (*quota.buckets.values(), *(learned.bucket for learned in quota.learned.values())):
+        bucket.at, bucket.window_at = min(bucket.at, now), min(bucket.window_at, now)
+    for held in _held(quota):
+        held.expires = min(held.expires, latest)
+    quota.shut_until -= max(0.0, quota.heard_at - now)
+    if quota.pace:
+        quota.pace.due -= max(0.0, quota.surge.at - now)
+    quota.heard_at, quota.surge.at = min(quota.heard_at, now), min(quota.surge.at, now)
+    quota.cleared_at, quota.measured_from = min(quota.cleared_at, now), min(quota.measured_from, now)

@@ -95,7 +95,7 @@ def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) ->
         need = expected(learned.meter, gate, demand)
         spare = learned.spare + (kept * bucket.size if long else 0.0)
         if obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now):
-            reason = f"{gate.label} is at the provider's limit of {bucket.size:,.10g} {name}"
+            reason = f"{gate.label} is at the provider's limit of {bucket.size:,.10g} {learned.title(name)}"
             if long and obstacle.least:
                 obstacle = _timed("headroom" if kept else "cap", gate, reason, obstacle.least, asker, now)
             obstacle.reason = reason + (f", less {kept:.0%} headroom" if kept and long else "")
@@ -153,10 +153,11 @@ def _rivals(quota: Quota, asker: Asker, now: float) -> tuple[Demand, ...]:
 
 
 def _free_slots(slots: int, quota: Quota, seat: Seat, now: float) -> int:
+    free = slots - quota.calls(now)
     if seat.share == 1:
-        return slots - quota.calls(now)
+        return free
     own = quota.flights.get(seat.replica)
-    return slots // seat.share + (seat.index < slots % seat.share) - (own.calls if own else 0)
+    return min(free, slots // seat.share + (seat.index < slots % seat.share) - (own.calls if own else 0))
 
 
 def _paced(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.core.fleet import FLEET, Fleet, Renew, gates_to_renew
+from proxy.core.fleet import CLOCK_STEP, FLEET, Fleet, Renew, gates_to_renew
 from proxy.core.records import Operation, Records, Seat
 from proxy.store.base import Store, StoreError, T
 from proxy.store.link import Link, LinkDown, Offer, Swap
@@ -127,15 +127,15 @@ class SharedStore(Store):
         return errand.finish(result)
 
     def _renewal(self, *, leaving: bool = False) -> Renew:
-        return Renew(gates_to_renew(self.view.current, self._seat.replica, self.now()), leaving)
+        return Renew(gates_to_renew(self.view.current, self._seat, self.now()), leaving)
 
     async def _keep_up(self) -> None:
-        renewed = self._loop.time()
+        renewed, offset = self._loop.time(), self._offset
         while True:
             pause = POLL_WAITING if len(self._watchers) > 1 else POLL_IDLE  # the outbox is always watched
             await asyncio.sleep(pause)
-            if self._loop.time() - renewed >= RENEW_EVERY:
-                renewed = self._loop.time()
+            if self._loop.time() - renewed >= RENEW_EVERY or abs(self._offset - offset) > CLOCK_STEP:
+                renewed, offset = self._loop.time(), self._offset
                 self.post(self._renewal())
             elif self._loop.time() - self._asked_at >= pause / 2:
                 self.post(_LOOK)
@@ -288,6 +288,7 @@ class SharedStore(Store):
         if self._forgotten:
             self._pins.offer_again()
         self.view.seat, self._fault, self._forgotten = self._seat, None, False
+        self._pending.insert(0, _Errand(self._renewal()))  # the merged records may be from another clock
         self._tell(list(self._watchers))  # a queue may be asleep until its share allows a call
 
     async def _merge(self, swap: Swap) -> None:
@@ -304,6 +305,7 @@ class SharedStore(Store):
                 break
             shared |= swap.changed
             losses += 1
+        self._mirror.remember(local)  # should the rest fail, this must not be merged a second time
         swap.changed = dict.fromkeys(self.view.current, b"") | shared | writes | swap.changed
         self._absorb(swap)
 
