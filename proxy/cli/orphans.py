@@ -1,4 +1,4 @@
-"""Finding what a command started outside its process group. It works on Linux, and elsewhere finds nothing."""
+"""Finding what a command started outside its process group. Only Linux can; elsewhere it finds nothing."""
 
 import ctypes
 import os

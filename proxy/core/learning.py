@@ -71,6 +71,12 @@ def _read(quota: Quota, ticket: Ticket, reading: Reading, ok: bool, now: float) 
         if meter != "requests" and size / rate < HOUR:
             learned.spare = size * ESTIMATE_MARGIN
     bucket = learned.bucket
+    if size / rate >= HOUR:
+        # Calls overtake each other, and here a miscount would last for hours. So our own count stands until
+        # the headers pass it, and then every other call under way is taken to be missing from them.
+        at_least = left + unmade * ok
+        if at_least > bucket.used_at(now):
+            at_least += max(later, (quota.calls(now) - 1) * (later / calls if calls else need))
     bucket.used = min(max(bucket.used_at(now), at_least, 0.0), at_most)
     bucket.size, bucket.rate, bucket.at = size, rate, now
     learned.heard = ticket.number

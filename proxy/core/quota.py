@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from proxy.core.demand import Demand
 from proxy.core.gauges import Bucket, Ledger
-from proxy.core.limits import DAY, Meter
+from proxy.core.limits import DAY, HOUR, Meter
 from proxy.core.pacing import Pace, Surge
 from proxy.core.records import Record
 from proxy.core.settings import HoldPolicy
@@ -65,6 +65,13 @@ class Learned(Struct, omit_defaults=True):
     heard: int = 0  # the newest call whose headers were read
     spare: float = 0.0  # left unused, for others who spend the same key
 
+    def title(self, name: str) -> str:
+        """Headers that name no period are filed under a minute, though their resets may show a longer one."""
+        if self.seconds < HOUR or not name.endswith("/min"):
+            return name
+        period = "h" if self.seconds < 1.5 * HOUR else "day" if self.seconds < 1.5 * DAY else "week"
+        return f"{self.meter}/{period}"
+
 
 class Plan(Struct):
     seconds: float
@@ -102,7 +109,11 @@ class Quota(Record):
     last_wait: float = 0.0
 
     def calls(self, now: float) -> int:
-        return sum(flight.calls for flight in self.flights.values() if flight.expires > now)
+        calls = 0
+        for flight in self.flights.values():  # a generator costs twice as much, on every call
+            if flight.expires > now:
+                calls += flight.calls
+        return calls
 
     def on_trial(self, now: float) -> bool:
         return any(flight.trials for flight in self.flights.values() if flight.expires > now)

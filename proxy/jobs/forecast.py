@@ -23,6 +23,7 @@ TRUSTED_FOR = 12  # stretches
 SURELY = 2 / 3  # three stretches may have caught one burst more than their due
 LONGEST_STRETCH = 1 / 7  # of the period: for a week, one day's runs
 SHORTEST_STRETCH = 20.0
+MOST_STRETCHES_IN_PERIOD = 720  # a few busy minutes say nothing about a day
 _UTC = Job(name="")
 
 
@@ -43,7 +44,7 @@ class Trend:
     def __init__(self, period: float) -> None:
         self._samples: dict[float, deque[tuple[float, float]]] = {}
         stretch = period * LONGEST_STRETCH
-        while stretch >= SHORTEST_STRETCH:
+        while stretch >= max(SHORTEST_STRETCH, period / MOST_STRETCHES_IN_PERIOD):
             self._samples[stretch] = deque(maxlen=STRETCHES + 1)
             stretch /= 4
 
@@ -144,7 +145,7 @@ def _read(owner: _Owner, quota: Quota, now: float) -> Iterator[Level]:
     for name, learned in quota.learned.items():
         if learned.seconds >= HOUR:
             size = learned.bucket.size
-            title = f"provider's limit of {size:,.10g} {name}"
+            title = f"provider's limit of {size:,.10g} {learned.title(name)}"
             yield level(title, learned.bucket.used_at(now), size, learned.seconds, None)
     for name, plan in quota.plans.items():
         if plan.seconds >= HOUR and (plan.resets_at or quota.heard_at + plan.seconds) > now:

@@ -31,8 +31,9 @@ def gauges_of(gate: Gate, quota: Quota, place: Place, now: float) -> Iterator[Ga
         out = _runs_out_at(spent, _period_of(limit, ledger, now), now) if used else None
         yield gauge(name, "declared", limit.amount, used, limit.seconds, resets_at, out)
     for name, learned in quota.learned.items():
-        bucket = learned.bucket
-        yield gauge(name, "learned", bucket.size, bucket.used_at(now), learned.seconds, _full_at(bucket, now))
+        bucket, title = learned.bucket, learned.title(name)
+        used = bucket.used_at(now)
+        yield gauge(title, "learned", bucket.size, used, learned.seconds, _full_at(bucket, now))
     for name, plan in quota.plans.items():
         over = (plan.resets_at or quota.heard_at + plan.seconds) <= now
         used, resets_at = (0.0, None) if over else (plan.used, plan.resets_at)

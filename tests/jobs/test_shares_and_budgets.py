@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
@@ -63,13 +64,17 @@ async def test_a_thousand_queued_calls_do_not_starve_one():
         assert delivered(await flood) == 1000
 
 
-@pytest.mark.parametrize("declared", [True, False], ids=["declared", "learned"])
+@pytest.mark.parametrize(("declared", "seed"), [(True, 0), *((False, seed) for seed in range(8))])
 @on_clock
-async def test_headroom_keeps_the_end_of_a_daily_quota_from_low_work(declared):
+async def test_headroom_keeps_the_end_of_a_daily_quota_from_low_work(declared, seed):
+    random.seed(seed)  # it decides which of the first calls overtake which
     a = FakeProvider(limits=[Limit("requests", 100, DAY)])
     provider = {"headroom": "20%"} | ({"limits": {"rpd": 100}} if declared else {})
     async with world_of(a, providers={"a": provider}) as world:
-        assert 78 <= delivered(await crowd(world, 200, priority="low", max_wait=MINUTE)) <= 80
+        replies = await crowd(world, 200, priority="low", max_wait=MINUTE)
+        # Until a limit is known, the first calls may be counted twice. Low work bears that doubt.
+        assert (80 if declared else 75) <= delivered(replies) <= 80
+        assert "100 requests/day" in json.loads(replies[-1].body)["error"]["message"]
         assert delivered(await crowd(world, 20, job="brief", max_wait=MINUTE)) == 20
         assert 429 not in a.statuses
 
