@@ -219,6 +219,13 @@ COMMON: tuple[Rule, ...] = (
         status=(400, 403, 422, 500, UNSTATED),
         match=_TOO_LONG,
     ),
+    # llama.cpp answers 500 to a call that this model cannot take. Other calls still pass.
+    Rule(
+        name="unsupported-input",
+        kind="too_large",
+        status=(500,),
+        match=r"\A(?:\w{1,12} input is not supported|failed to parse tools)",
+    ),
     Rule(name="bad-key-wording", kind="unauthorized", status=(403, UNSTATED), match=_BAD_KEY),
     Rule(name="bad-key-opening", kind="unauthorized", status=(400,), match=rf"\A(?:this |your )?{_BAD_KEY}"),
     Rule(name="no-model-opening", kind="model_missing", status=(400, 404, UNSTATED), match=rf"\A{_NO_MODEL}"),
@@ -239,6 +246,7 @@ COMMON: tuple[Rule, ...] = (
     Rule(name="status-403", kind="unauthorized", scope="model", status=(403,)),
     Rule(name="status-413", kind="too_large", status=(413,)),
     Rule(name="status-429", kind="throttled", status=(429,)),
+    Rule(name="status-501", kind="too_large", status=(501,)),
     Rule(name="status-transient", kind="overloaded", status=(407, 408, 421, 424, 425, 498, 499)),
     Rule(name="status-4xx", kind="bad_request", status=tuple(range(400, 500))),
     Rule(name="server-error", kind="overloaded"),
