@@ -56,7 +56,7 @@ class ModelSection(Section, frozen=True):
     limits: Annotated[LimitsSection, "For each key, on this model."] = LimitsSection()
     price: Annotated[PriceSection | None, "Overrides the price library."] = None
     context: Annotated[s.PositiveCount | None, "A call with more tokens skips this model."] = None
-    max_output: Annotated[s.PositiveCount | None, "Reserved for a call that names no output cap."] = None
+    max_output: Annotated[s.PositiveCount | None, "The longest answer, for calls with no output cap."] = None
 
 
 class RuleSection(Section, frozen=True):

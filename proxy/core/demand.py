@@ -34,6 +34,7 @@ class Gate(Struct, frozen=True):
     charging: Charging = "actual"
     cache_reads_count: bool = True
     headroom: float = 0.0
+    counts_money: bool = False
 
 
 def make_gate(
@@ -64,6 +65,7 @@ def make_gate(
         charging,
         cache_reads_count,
         headroom,
+        any(limit.meter == "usd" for limit in limits.rates),
     )
 
 

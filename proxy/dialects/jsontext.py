@@ -17,6 +17,7 @@ TEXT: json.Decoder[str | None] = json.Decoder(str | None)
 FLAG: json.Decoder[bool | None] = json.Decoder(bool | None)
 NUMBER: json.Decoder[float | None] = json.Decoder(float | None)
 ABSENT = Raw()
+NULL = Raw(b"null")
 
 encode = json.Encoder().encode
 
@@ -58,7 +59,7 @@ def require(decoder: json.Decoder[T], data: bytes | Raw, what: str) -> T:
 
 def field(fields: Fields, name: str, decoder: json.Decoder[T]) -> T | None:
     value = fields.get(name)
-    return None if value is None or is_a(value, b"null") else require(decoder, value, f"`{name}`")
+    return None if value is None or value == NULL else require(decoder, value, f"`{name}`")
 
 
 def dig(value: object, *path: str) -> Any:

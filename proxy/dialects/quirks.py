@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from proxy.core.wire import Wire
 from proxy.dialects.base import Api, Uncarriable
-from proxy.dialects.jsontext import ANY, FIELDS, OBJECTS, TEXT, Fields, attempt, raw
+from proxy.dialects.jsontext import ANY, FIELDS, NULL, OBJECTS, TEXT, Fields, attempt, raw
 from proxy.dialects.reasoning import call_seal
 from proxy.dialects.request import CAP_FIELDS
 
@@ -68,11 +68,13 @@ def ask_for_usage(fields: Fields, wire: Wire) -> bool:
 
 
 def _rename_cap(fields: Fields, wanted: str) -> None:
-    caps = [fields.pop(name) for name in CAP_FIELDS["chat"] if name in fields]
-    for cap in caps:
-        if bytes(cap) != b"null":
-            fields[wanted] = cap
-            return
+    given = NULL
+    for name in CAP_FIELDS["chat"]:
+        cap = fields.pop(name, NULL)
+        if given == NULL:
+            given = cap
+    if given != NULL:
+        fields[wanted] = given
 
 
 def _adapt_messages(fields: Fields, wire: Wire) -> None:

@@ -23,9 +23,11 @@ CAP_FIELDS: dict[Api, tuple[str, ...]] = {
     "responses": ("max_output_tokens",),
     "messages": ("max_tokens",),
 }
-_PROMPT_FIELDS = (
-    *("messages", "input", "prompt", "system", "instructions"),
-    *("tools", "functions", "response_format", "text", "output_config"),
+_PROMPT_FIELDS = frozenset(
+    {
+        *("messages", "input", "prompt", "system", "instructions"),
+        *("tools", "functions", "response_format", "text", "output_config"),
+    }
 )
 
 # Collections of objects that last, and belong to the account that made them.
@@ -128,8 +130,7 @@ def _form_value(body: bytes, place: slice | None) -> str | None:
 
 def _output_cap(fields: Fields, spellings: tuple[str, ...]) -> int | None:
     for name in spellings:
-        cap = field(fields, name, _CAP)
-        if cap is not None and cap >= 0:
+        if name in fields and (cap := field(fields, name, _CAP)) is not None and cap >= 0:
             return int(cap)
     return None
 
@@ -137,7 +138,9 @@ def _output_cap(fields: Fields, spellings: tuple[str, ...]) -> int | None:
 def _read_prompt(request: Request) -> None:
     fields = request.fields
     history = read_history(fields.get("messages") or fields.get("input"))
-    size = sum([len(fields[name]) for name in _PROMPT_FIELDS if name in fields]) - history.opaque_bytes
+    size = -history.opaque_bytes
+    for name in _PROMPT_FIELDS.intersection(fields):
+        size += len(fields[name])
     request.input_tokens = _text_tokens(size, request.body) + history.opaque_tokens
     request.translated_reasoning = history.translated_reasoning
     if history.state_ids:

@@ -1,5 +1,6 @@
 """What providers send back, whole and streamed. Loose wherever providers differ."""
 
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -8,6 +9,7 @@ from proxy.core.usage import Usage
 from proxy.dialects import reasoning
 from proxy.dialects.jsontext import dig, encode, is_a, names
 
+_MESSAGE = attrgetter("message")
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -29,38 +31,33 @@ def untranslatable(cause: Exception) -> bytes:
     return fault(f"the provider's answer cannot be translated: {why}")
 
 
-def count(usage: object, *path: str) -> int:
-    value = dig(usage, *path)
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+def count(value: object) -> int:
+    """A number of tokens, or 0 for anything that is none."""
+    return int(value) if isinstance(value, (int, float)) and 0 < value < 2**53 else 0
 
 
 def read_usage(usage: object) -> Usage | None:
     """Usage in the spelling of any of the APIs."""
     if not isinstance(usage, dict):
         return None
+    given = usage.get
+    details = given("prompt_tokens_details") or given("input_tokens_details")
+    cached = given("prompt_cache_hit_tokens") or given("cached_tokens")
+    written = None
+    if isinstance(details, dict):
+        cached, written = details.get("cached_tokens") or cached, details.get("cache_write_tokens")
     if "prompt_tokens" in usage:
-        prompt = count(usage, "prompt_tokens")
-        details = usage.get("prompt_tokens_details")
-        return Usage(
-            prompt,
-            # Gemini and xAI count reasoning in the total alone.
-            max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt),
-            count(details, "cached_tokens")
-            or count(usage, "prompt_cache_hit_tokens")
-            or count(usage, "cached_tokens"),
-            count(details, "cache_write_tokens"),
-        )
-    if "input_tokens" in usage or "output_tokens" in usage:
+        prompt = count(usage["prompt_tokens"])
+        # Gemini and xAI count reasoning in the total alone.
+        output = max(count(given("completion_tokens")), count(given("total_tokens")) - prompt)
+    elif "input_tokens" in usage or "output_tokens" in usage:
         # Messages counts the cache beside the input, and Responses within it.
-        read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
-        details = usage.get("input_tokens_details")
-        return Usage(
-            count(usage, "input_tokens") + read + written,
-            count(usage, "output_tokens"),
-            read or count(details, "cached_tokens"),
-            written or count(details, "cache_write_tokens"),
-        )
-    return Usage(count(usage, "total_tokens")) if "total_tokens" in usage else None
+        read, made = count(given("cache_read_input_tokens")), count(given("cache_creation_input_tokens"))
+        prompt, output = count(given("input_tokens")) + read + made, count(given("output_tokens"))
+        cached, written = read or cached, made or written
+    else:
+        return Usage(count(usage["total_tokens"])) if "total_tokens" in usage else None
+    return Usage(prompt, output, count(cached) if cached else 0, count(written) if written else 0)
 
 
 class Envelope(Struct, gc=False):
@@ -111,10 +108,10 @@ class ChatMessage(Struct, gc=False):
     images: Any = None
 
     def issued(self) -> list[str]:
-        seals = reasoning.detail_seals(self.reasoning_details)
+        seals = reasoning.detail_seals(self.reasoning_details) if self.reasoning_details else []
         for call in self.tool_calls or ():
             seals += reasoning.call_seal(call.extra_content)
-        return [reasoning.fingerprint(seal) for seal in seals]
+        return list(map(reasoning.fingerprint, seals))
 
 
 class ChatChoice(Struct, gc=False):
@@ -146,7 +143,7 @@ class ChatReply(Envelope, gc=False):
         return None
 
     def is_answer(self) -> bool:
-        return bool(self.choices) and all(choice.message for choice in self.choices or ())
+        return bool(self.choices) and all(map(_MESSAGE, self.choices or ()))
 
     def issued(self) -> list[str]:
         return [name for choice in self.choices or () if choice.message for name in choice.message.issued()]

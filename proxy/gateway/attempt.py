@@ -16,12 +16,12 @@ from proxy.dialects.base import Exchange, Stream
 from proxy.dialects.errors import recast_error
 from proxy.gateway.call import Call, Leg, owner_name
 from proxy.gateway.context import Reply
-from proxy.gateway.headers import add_own_credentials, blank, call_headers, reply_headers
+from proxy.gateway.headers import add_own_credentials, blank, call_headers, reply_headers, secrets_among
 from proxy.gateway.mouth import Mouth
 from proxy.gateway.upstream import Fault, Response, Upstream
 from proxy.gateway.watchdog import Silence, Watchdog
 from proxy.providers.judge import judge
-from proxy.providers.readings import read_limits
+from proxy.providers.readings import are_ample, read_limits
 from proxy.store.base import Store
 
 log = logging.getLogger("tidegate")
@@ -29,6 +29,7 @@ log = logging.getLogger("tidegate")
 LONGEST_ERROR = 1 << 16
 ERROR_TIMEOUT = 2.0
 TRAILER_TIMEOUT = 5.0  # for usage and `[DONE]` to follow a real finish
+AMPLE_FOR = 0.02  # a limit that is hardly touched is not spent in this time
 LOOP_DETECTED = 508
 BYTES_PER_TOKEN = 4
 
@@ -94,7 +95,7 @@ class Attempt:
             request.method, url, headers, exchange.body, call.route.timeouts.connect
         )
         try:
-            self._readings = read_limits(response.headers, self._store.now(), provider.preset)
+            self._read_limits(response)
             if not 200 <= response.status < 300:
                 self.processed = response.status >= 500 or response.status == 408
                 return self._judge(response, await _error_body(response), exchange)
@@ -109,6 +110,12 @@ class Attempt:
             return await self._read_whole(response, exchange)
         finally:
             response.close()
+
+    def _read_limits(self, response: Response) -> None:
+        keyring, key_id, now = self.leg.keyring, self.ticket.path.key_id, self._store.now()
+        if response.status != 200 or now >= keyring.ample_until.get(key_id, 0.0):
+            self._readings = read_limits(response.headers, now, keyring.desk.provider.preset)
+            keyring.ample_until[key_id] = now + AMPLE_FOR if are_ample(self._readings) else 0.0
 
     async def _read_whole(self, response: Response, exchange: Exchange) -> Verdict:
         request, most = self.call.request, self.call.directory.config.bounds.body
@@ -191,12 +198,7 @@ class Attempt:
     def _judge(self, response: Response, body: bytes, exchange: Exchange) -> Verdict:
         call, keyring = self.call, self.leg.keyring
         provider, status = keyring.desk.provider, response.status
-        secrets = (
-            *(key.secret for key in provider.keys),
-            *provider.headers.values(),
-            call.caller.credential or "",
-        )
-        body = blank(body, secrets)
+        body = blank(body, self._secrets())
         verdict = judge(
             status, response.headers, body[:LONGEST_ERROR], self._store.now(), provider.preset, provider.rules
         )
@@ -211,10 +213,6 @@ class Attempt:
             verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
         if verdict.kind in ("bad_request", "too_large"):
             headers = self._headers(response)
-            for name in [
-                name for name, value in headers.items() if any(len(s) >= 8 and s in value for s in secrets)
-            ]:
-                headers.popall(name, None)
             if status < 400 or exchange.translated:
                 status = status if status >= 400 else 400
                 body, headers["content-type"] = (
@@ -225,8 +223,14 @@ class Attempt:
             self.reply = Reply(status, headers, body)
         return verdict
 
+    def _secrets(self) -> tuple[str, ...]:
+        keyring = self.leg.keyring
+        if keyring.callers:
+            return keyring.desk.secrets + secrets_among(self.call.caller.credential)
+        return keyring.desk.secrets
+
     def _headers(self, response: Response, *, streamed: bool = False) -> CIMultiDict[str]:
-        headers = reply_headers(response.headers)
+        headers = reply_headers(response.headers, self._secrets())
         report = self.call.report
         headers["x-tidegate-target"] = self.leg.keyring.desk.header_label
         headers["x-tidegate-attempts"] = str(len(report.verdicts) + 1)

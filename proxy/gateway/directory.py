@@ -19,7 +19,7 @@ from proxy.core.retry import Allowance
 from proxy.core.roster import Roster, RosterFull
 from proxy.core.usage import Price
 from proxy.gateway.context import Caller, Rejected
-from proxy.gateway.headers import provider_headers
+from proxy.gateway.headers import provider_headers, secrets_among
 
 LONGEST_MODEL_NAME = 256
 # Calls that name no model, and token counts, have limits of their own at the provider.
@@ -34,6 +34,7 @@ class Desk:
         self.model = model
         self.label = f"{provider.name}/{model}" if model else provider.name
         self.header_label = quote(self.label, safe=string.punctuation)
+        self.secrets = secrets_among(*(key.secret for key in provider.keys), *provider.headers.values())
         self.settings = provider.models.get(model) or Model()
         self.estimator = Estimator()
         self.allowance = Allowance()
@@ -77,6 +78,7 @@ class Keyring:
         self.desk = desk
         self.callers = callers  # the key is a caller's own, known here only by its hash
         self.paths = tuple(desk.path(key.id) for key in keys)  # the one in use comes first
+        self.ample_until: dict[str, float] = {}  # while a key's rate-limit headers need no reading
         self.headers: dict[str, CIMultiDict[str]] = {
             key.id: provider_headers(desk.provider, None if callers else key) for key in keys
         }

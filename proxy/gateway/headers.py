@@ -49,13 +49,13 @@ def provider_headers(provider: Provider, key: Key | None) -> CIMultiDict[str]:
 
 
 def call_headers(fixed: CIMultiDict[str], caller: Caller, translated: bool) -> CIMultiDict[str]:
-    headers = fixed.copy()
-    passing = _ALWAYS if translated else _UNTRANSLATED
-    for name, value in caller.headers.items():
-        if name.lower() in passing and value.isascii():
-            headers[name] = (
-                f"{headers[name]},{value}" if name.lower() == "anthropic-beta" and name in headers else value
-            )
+    headers, given = fixed.copy(), caller.headers
+    for name in (_ALWAYS if translated else _UNTRANSLATED).intersection(map(str.lower, given)):
+        if name == "anthropic-beta":
+            values = [*fixed.getall(name, ()), *CIMultiDict(given).getall(name)]
+            headers[name] = ",".join(filter(str.isascii, values))
+        elif given[name].isascii():
+            headers[name] = given[name]
     if via := caller.headers.get("via"):
         headers["via"] = f"{via}, {HOP}" if via.isascii() else HOP
     return headers
@@ -77,14 +77,24 @@ def add_own_credentials(
         headers[provider.key_header] = f"Bearer {caller.credential}" if bearer else caller.credential or ""
 
 
-def reply_headers(received: Mapping[str, str]) -> CIMultiDict[str]:
-    return CIMultiDict([pair for pair in received.items() if pair[0].lower() not in _NOT_FOR_CALLER])
+def reply_headers(received: Mapping[str, str], secrets: tuple[str, ...]) -> CIMultiDict[str]:
+    headers = CIMultiDict(received)
+    for name in _NOT_FOR_CALLER.intersection(map(str.lower, received)):
+        del headers[name]
+    values = " ".join(headers.values())
+    for secret in secrets:
+        if secret in values:
+            headers = CIMultiDict([pair for pair in headers.items() if secret not in pair[1]])
+    return headers
+
+
+def secrets_among(*texts: str | None) -> tuple[str, ...]:
+    return tuple(text for text in texts if text and len(text) >= SHORTEST_SECRET)
 
 
 def blank(text: bytes, secrets: tuple[str, ...]) -> bytes:
     """Some providers quote the key in an error."""
     for secret in secrets:
-        if len(secret) >= SHORTEST_SECRET:
-            for form in {secret, secret.replace("/", "\\/")}:
-                text = text.replace(form.encode(), b"[key]")
+        for form in {secret, secret.replace("/", "\\/")}:
+            text = text.replace(form.encode(), b"[key]")
     return text

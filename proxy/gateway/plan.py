@@ -1,6 +1,7 @@
 """Which targets and keys a call may use, and in what order."""
 
 from difflib import get_close_matches
+from operator import attrgetter
 
 from proxy.config.model import Provider, Route, Target
 from proxy.config.routing import reaches
@@ -12,6 +13,7 @@ from proxy.gateway.directory import NO_MODEL, Desk, Directory
 
 SUBSCRIPTION_TOKEN = "sk-ant-oat"
 MOST_ROUTES_LISTED = 50
+_COUNTS_MONEY = attrgetter("counts_money")
 
 
 def find_route(directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]) -> Route:
@@ -133,7 +135,7 @@ def _check(leg: Leg, desk: Desk, call: Call) -> None:
 def _counts_money(leg: Leg, call: Call) -> bool:
     path = leg.keyring.paths[0]
     gates: tuple[Gate, ...] = (path.model, path.provider, *call.budgets)
-    return any(limit.meter == "usd" for gate in gates for _, limit in gate.caps)
+    return any(map(_COUNTS_MONEY, gates))
 
 
 def _same_model(model: str, other: str) -> bool:

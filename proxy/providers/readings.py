@@ -86,6 +86,14 @@ def read_limits(
     return _tightest(readings) if layout.may_repeat else readings
 
 
+def are_ample(readings: list[Reading | PlanReading]) -> bool:
+    """Whether they show limits, and three quarters of each is left."""
+    return bool(readings) and all(
+        r.used < 0.25 if isinstance(r, PlanReading) else r.limit and r.remaining > 0.75 * r.limit
+        for r in readings
+    )
+
+
 @lru_cache(maxsize=256)
 def _layout(names: tuple[str, ...], request_period: float) -> _Layout | None:
     groups = _group(names, _COUNTER_NAMES)

@@ -40,9 +40,14 @@ async def test_packed_bodies_work_both_ways(provider, tidegate, encoding):
     assert "content-encoding" not in sim.calls[0].headers
 
 
-@pytest.mark.parametrize(
-    ("encoding", "status"), [("compress", 415), ("gzip, gzip", 415), ("gzip", 400), ("br", 415)]
-)
+async def test_brotli_is_refused_by_name(provider, tidegate):
+    proxy = await tidegate(await provider())
+    answer = await proxy.post("/v1/chat/completions", data=CALL, headers={"content-encoding": "br"})
+    assert answer.status in (400, 415)  # aiohttp gets there first, unless Brotli is installed
+    assert b"content-encoding" in answer.body.lower()
+
+
+@pytest.mark.parametrize(("encoding", "status"), [("compress", 415), ("gzip, gzip", 415), ("gzip", 400)])
 async def test_an_unknown_or_broken_encoding_is_explained(provider, tidegate, encoding, status):
     proxy = await tidegate(await provider())
     answer = await proxy.post("/v1/chat/completions", data=CALL, headers={"content-encoding": encoding})

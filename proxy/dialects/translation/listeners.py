@@ -38,8 +38,9 @@ class Listener:
 
     def end(self, usage: Any) -> bytes:
         self._flush()
-        thought = count(usage, "completion_tokens_details", "reasoning_tokens") or count(
-            usage, "output_tokens_details", "thinking_tokens"
+        thought = count(
+            dig(usage, "completion_tokens_details", "reasoning_tokens")
+            or dig(usage, "output_tokens_details", "thinking_tokens")
         )
         return self._voice.finish(Ending(self._stop, read_usage(usage) or Usage(), thought))
 
