@@ -49,6 +49,8 @@ class Database:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.touch(0o600)
             return
+        if file.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
+            raise sqlite3.DatabaseError("file is not a database")
         # Read-only, so that a file that is refused is not touched.
         with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True, timeout=0)) as db:
             if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
@@ -65,12 +67,13 @@ class Database:
             _read(db)
 
     def _explain(self, error: Exception) -> str:
-        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+        code = getattr(error, "sqlite_errorname", "")
+        if code.startswith("SQLITE_BUSY"):
             return (
                 f"{self.path} is in use by another proxy. Stop that one, set `state` to another file, "
                 "or share one quota through `state: redis://…`."
             )
-        if isinstance(error, OSError | sqlite3.OperationalError):
+        if isinstance(error, OSError | sqlite3.OperationalError) and code != "SQLITE_ERROR":  # no such table
             return f"cannot open the state file {self.path}: {error}"
         return f"{self.path} is damaged ({error}). {START_AFRESH}"
 
@@ -95,4 +98,4 @@ class Database:
 
 
 def _read(db: sqlite3.Connection) -> dict[str, Record]:
-    return {name: decode(data) for name, data in db.execute("SELECT name, data FROM records")}
+    return {name: decode(data) for name, data in db.execute("SELECT name, CAST(data AS BLOB) FROM records")}

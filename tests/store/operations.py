@@ -1,0 +1,20 @@
+"""Operations that are only for testing stores."""
+
+from msgspec import Struct
+
+from proxy.core.quota import Quota
+
+
+class Count(Struct):
+    name: str = "gate"
+
+    def apply(self, records, now):
+        quota = records.edit(self.name, Quota)
+        quota.sent += 1
+        records.urgent = True
+        return quota.sent
+
+
+class Fails:
+    def apply(self, records, now):
+        raise ZeroDivisionError
