@@ -25,7 +25,7 @@ def fleet(seeds: int, calls: int, out: Path) -> None:
 
     Exits 1 if a job under Tidegate misses a slot.
     """
-    logging.getLogger("tidegate").setLevel(logging.ERROR)  # its notices are in the results
+    logging.getLogger("tidegate").addHandler(logging.NullHandler())  # its notices are in the results
     weeks = [play(arm, seed, calls) for seed in range(seeds) for arm in ARMS]
     folder = new_folder(out, "fleet")
     draw(weeks[: len(ARMS)], folder / "fleet-week.png")

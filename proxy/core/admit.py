@@ -229,4 +229,6 @@ class Settle(Struct):
         if self.usage is not None:
             return actual(meter, gate, self.ticket.demand, self.usage)
         # Some providers count the requests that they refuse. A job's budget does not.
-        return self.ticket.demand.requests if meter == "requests" and self.sent and not gate.own else 0.0
+        # Nor is a failed trial counted, or an outage would spend the day's quota of the jobs that wait.
+        counted = meter == "requests" and self.sent and not gate.own and not self.ticket.trials
+        return self.ticket.demand.requests if counted else 0.0
