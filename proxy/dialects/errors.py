@@ -34,6 +34,8 @@ def _error(dialect: Dialect, status: int, code: str | None, message: str) -> dic
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "api_error")
         return present(type=kind, message=message, code=code)
     kind = _TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "server_error")
+    if code == "quota_exhausted":
+        kind = "usage_limit_reached"  # on which Codex stops, and shows `resets_at`
     return {"message": message, "type": kind, "param": None, "code": code}
 
 

@@ -190,7 +190,7 @@ class Gateway:
         error = Rejected(
             standing.status, CODES[standing.state], f"No target can take this call. {standing.reason}"
         )
-        headers = _own_headers(call, standing.headers(caller.slot_ends, now))
+        headers = _own_headers(call, standing.headers(caller, now))
         return await _fail(request, caller, mouth, error, headers, standing.resets_at)
 
 

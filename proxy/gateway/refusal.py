@@ -11,7 +11,7 @@ from proxy.core.limits import timestamp
 from proxy.core.obstacles import QUEUEING
 from proxy.core.quota import State
 from proxy.gateway.call import Call, Leg
-from proxy.gateway.context import Rejected
+from proxy.gateway.context import Caller, Rejected
 
 CODES: dict[State, str] = {
     "paused": "rate_limit_exceeded",
@@ -31,14 +31,18 @@ class Standing(Struct):
     def status(self) -> int:
         return 200 if self.state == "ready" else 503 if self.state == "down" else 429
 
-    def headers(self, slot_ends: float, now: float) -> CIMultiDict[str]:
+    def headers(self, caller: Caller, now: float) -> CIMultiDict[str]:
         headers = CIMultiDict({"x-tidegate-state": str(self.state)})
         if self.resets_at is not None:
             headers["retry-after"] = str(max(1, math.ceil(self.resets_at - now)))
             headers["x-tidegate-resets-at"] = timestamp(self.resets_at)
         # Some SDKs would otherwise sleep for days, or into the job's next slot.
-        if self.state != "ready" and (self.state != "paused" or max(now, self.resets_at or now) >= slot_ends):
+        too_late = max(now, self.resets_at or now) >= caller.slot_ends
+        if self.state != "ready" and (self.state != "paused" or too_late):
             headers["x-should-retry"] = "false"
+            # Codex ignores that, and sleeps for any `Retry-After`.
+            if caller.headers.get("user-agent", "").lower().startswith("codex"):
+                headers.pop("retry-after", None)
         return headers
 
 

@@ -48,7 +48,7 @@ async def preflight(visit: Visit) -> web.Response:
         "lasting": readiness.lasting,
     }
     reply = json_reply(answer, standing.status)
-    reply.headers.update(standing.headers(caller.slot_ends, service.store.now()))
+    reply.headers.update(standing.headers(caller, service.store.now()))
     return reply
 
 
