@@ -19,7 +19,7 @@ from bench.speed.compare import WARM_UP, checked, compare
 from bench.speed.stage import Stage
 from bench.speed.works import AMPLE, SMALL
 
-REPLICAS = 3
+FLEETS = (1, 3, 10)
 TARGETS = 500
 SAVED_REPLY = 'HTTP/1.1 429 Too Many Requests\r\nretry-after: 20\r\n\r\n{"error": {"message": "Slow down"}}'
 
@@ -28,6 +28,7 @@ class Reading(msgspec.Struct):
     what: str
     value: float
     unit: str
+    goal: str = ""
 
 
 async def redis(stage: Stage) -> list[Reading]:
@@ -38,25 +39,30 @@ async def redis(stage: Stage) -> list[Reading]:
         embedded, shared = await compare(stage, "small", gateways)
     if not (embedded.cpu and embedded.calls_per_second and shared.cpu and shared.calls_per_second):
         raise RigError(str(embedded.error or shared.error))
+    share, added = 100 * shared.calls_per_second / embedded.calls_per_second, 1e3 * (shared.added_p50 or 0)
     return [
-        Reading(
-            "throughput, of the embedded store's",
-            100 * shared.calls_per_second / embedded.calls_per_second,
-            "%",
-        ),
+        Reading("throughput, of the embedded store's", share, "%", _goal("at least 60", share >= 60)),
         Reading("the same, were only the proxy's CPU the limit", 100 * embedded.cpu / shared.cpu, "%"),
         Reading("added latency p50, embedded", 1e3 * (embedded.added_p50 or 0), "ms"),
-        Reading("added latency p50, Redis", 1e3 * (shared.added_p50 or 0), "ms"),
+        Reading("added latency p50, Redis", added, "ms", _goal("under 1", added < 1)),
     ]
 
 
+def _goal(goal: str, met: bool) -> str:
+    return f"{goal}: {'met' if met else 'MISSED'}"
+
+
 async def swaps(stage: Stage) -> list[Reading]:
-    """Several replicas, saturated, on one quota."""
-    settings = stage.settings
+    """Fleets that are saturated on one quota, and then idle."""
+    return [reading for count in FLEETS for reading in await _swaps(stage, count)]
+
+
+async def _swaps(stage: Stage, count: int) -> list[Reading]:
+    settings, span = stage.settings, stage.settings.rounds * stage.settings.seconds
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(redis_server(stage.folder))
         plan = replace(stage.plan, redis=store.url)
-        sites = [stage.site(f"replica-{index}", index) for index in range(REPLICAS)]
+        sites = [stage.site(f"replica-{index}", index) for index in range(count)]
         fleet = [await stack.enter_async_context(tidegate.start(plan, site)) for site in sites]
         await tidegate.until_acquainted(fleet)
 
@@ -75,14 +81,19 @@ async def swaps(stage: Stage) -> list[Reading]:
 
         await saturate(WARM_UP)
         before = await counts()
-        calls = await saturate(settings.rounds * settings.seconds)
-        tried, lost, cpu, seconds = (new - old for new, old in zip(await counts(), before, strict=True))
+        calls = await saturate(span)
+        after = await counts()
+        await asyncio.sleep(span)
+        idle = (cpu_seconds(store.child.pid) - after[2]) / span
+    tried, lost, cpu, seconds = (new - old for new, old in zip(after, before, strict=True))
     return [
-        Reading(f"throughput of {REPLICAS} replicas", calls / seconds, "calls/s"),
-        Reading("swaps for each call", tried / calls, ""),
-        Reading("swaps lost", 100 * lost / max(1, tried), "%"),
-        Reading("Redis's CPU for each call", 1e6 * cpu / calls, "µs"),
-        Reading("Redis's CPU for each swap", 1e6 * cpu / max(1, tried), "µs"),
+        Reading(f"throughput of a fleet of {count}", calls / seconds, "calls/s"),
+        Reading("  swaps for each call", tried / calls, ""),
+        Reading("  swaps lost", 100 * lost / max(1, tried), "%"),
+        Reading("  Redis's CPU for each swap", 1e6 * cpu / max(1, tried), "µs"),
+        Reading("  Redis's CPU for each call", 1e6 * cpu / calls, "µs"),
+        Reading("  at that, Redis's core is full at", calls / cpu, "calls/s"),
+        Reading("  Redis's core, for each idle replica", 100 * idle / count, "%"),
     ]
 
 

@@ -33,12 +33,12 @@ def tables(findings: Findings) -> Iterator[Table]:
     if findings.readings:
         table = new_table("Tidegate alone", ("work", "reading"), ("value",))
         table.add_column()
+        table.add_column("goal")
         for name, readings in findings.readings.items():
             for reading in readings:
                 first, last = reading is readings[0], reading is readings[-1]
-                table.add_row(
-                    name * first, reading.what, f"{reading.value:,.2f}", reading.unit, end_section=last
-                )
+                cells = (reading.what, f"{reading.value:,.2f}", reading.unit, reading.goal)
+                table.add_row(name * first, *cells, end_section=last)
         yield table
 
 
