@@ -1,0 +1,28 @@
+# A Kubernetes CronJob for the job in tidegate.yaml. It expects the proxy behind a Service named `tidegate`.
+#   kubectl create secret generic tidegate-agent --from-literal=key="$AGENTS_KEY"
+#   kubectl apply -f config/cronjob.yml
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: morning-briefing
+spec:
+  schedule: "0 9 * * *"
+  timeZone: Europe/Berlin
+  concurrencyPolicy: Forbid
+  startingDeadlineSeconds: 1800
+  jobTemplate:
+    spec:
+      backoffLimit: 0  # `tidegate run` decides on reruns; a new pod might repeat half-done work
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: agent
+              image: registry.example.com/briefing:1  # your agent, with tidegate installed beside it
+              command: [tidegate, run, morning-briefing, --, /opt/agents/briefing]
+              env:
+                - name: TIDEGATE_URL
+                  value: http://tidegate:8787
+                - name: TIDEGATE_KEY
+                  valueFrom:
+                    secretKeyRef: {name: tidegate-agent, key: key}
