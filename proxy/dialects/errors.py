@@ -32,6 +32,8 @@ def _error(dialect: Dialect, status: int, code: str | None, message: str) -> dic
     message = message.encode(errors="replace").decode()  # it may quote a header, in any bytes
     if dialect == "anthropic":
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "api_error")
+        if code == "unavailable":
+            kind = "api_error"  # Claude Code would hide the cause of an `overloaded_error`, even a bad key
         return present(type=kind, message=message, code=code)
     kind = _TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "server_error")
     if code == "quota_exhausted":

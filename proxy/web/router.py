@@ -21,7 +21,8 @@ from proxy.web.service import Service
 
 log = logging.getLogger("tidegate")
 
-API_PATH = re.compile(r"(?:/jobs/([^/]+)(?:/runs/([^/]+))?)?/v1/(?!v1/)(.*)")
+# The Vercel AI SDK, unlike Anthropic's, adds no /v1 to $ANTHROPIC_BASE_URL.
+API_PATH = re.compile(r"(?:/jobs/([^/]+)(?:/runs/([^/]+))?)?/(?:v1/(?!v1/)|(?=messages$))(.*)")
 BASE_URLS = "OPENAI_BASE_URL must end in /v1, and ANTHROPIC_BASE_URL must not"
 OPENAI_PATHS = ("chat/", "responses", "embeddings")
 

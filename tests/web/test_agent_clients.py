@@ -1,4 +1,4 @@
-"""What agents that ignore `x-should-retry` need from a refusal."""
+"""What Codex, Claude Code and the Vercel AI SDK need, where they differ from the official SDKs."""
 
 import time
 
@@ -41,3 +41,20 @@ async def test_codex_may_sleep_through_a_pause(provider, tidegate):
     answer = await respond(await tidegate(sim), CODEX)
     assert (answer.headers["x-tidegate-state"], answer.error["type"]) == ("paused", "rate_limit_error")
     assert int(answer.headers["retry-after"]) > 500
+
+
+async def test_a_bad_key_is_not_told_as_an_overload(provider, tidegate):
+    sim = await provider()
+    sim.fail(faults.BAD_KEY)
+    answer = await (await tidegate(sim)).ask(path="/v1/messages", max_tokens=9)
+    assert (answer.status, answer.error["type"]) == (503, "api_error")
+    assert "Incorrect API key" in answer.error["message"]
+
+
+@pytest.mark.parametrize(("prefix", "job"), [("", None), ("/jobs/nightly", "nightly")])
+async def test_messages_are_served_without_v1(provider, tidegate, prefix, job):
+    sim = await provider()
+    proxy = await tidegate(sim, providers={"a": {"dialect": "anthropic"}})
+    answer = await proxy.ask(path=f"{prefix}/messages", max_tokens=9)
+    assert (answer.status, answer.json["type"]) == (200, "message")
+    assert (sim.calls[0].path, proxy.reports[0].job) == ("/v1/messages", job)
