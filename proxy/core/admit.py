@@ -152,6 +152,20 @@ class Admit(Struct):
         ticket.sent_output = quota.sent_output = quota.sent_output + demand.output
 
 
+class AdmitInTurn(Struct):
+    """Admits calls in order, up to and including the first that must wait."""
+
+    admits: list[Admit]
+
+    def apply(self, records: Records, now: float) -> list[Ticket | Obstacle]:
+        results: list[Ticket | Obstacle] = []
+        for admit in self.admits:
+            results.append(admit.apply(records, now))
+            if isinstance(results[-1], Obstacle):
+                break
+        return results
+
+
 def is_claimed(obstacle: Obstacle) -> bool:
     """Whether a queue's head leaves a claim when it meets this obstacle."""
     return obstacle.cause in QUEUEING and obstacle.cause != "surge"

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -74,6 +74,16 @@ class FairQueue(Generic[W]):
                 del self._flows[flow.key]
                 self._clock[rank] = max(start, self._clock.get(rank, 0.0))
         return None
+
+    def in_turn(self, cost: Callable[[W], float]) -> Iterator[W]:
+        """The order in which they would go, were each served at that cost. Not to be kept past a change."""
+        line = [(rank, flow.start, order, iter(flow.waiters)) for rank, _, order, flow in self._heap]
+        heapq.heapify(line)
+        while line:
+            rank, start, _, waiters = heapq.heappop(line)
+            if (waiter := next(waiters, None)) is not None:
+                yield waiter
+                heapq.heappush(line, (rank, start + cost(waiter), next(self._order), waiters))
 
     def park(self, waiter: W) -> None:
         """Passes over a flow that its own budget holds back, until `unpark`."""

@@ -5,8 +5,10 @@ import math
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
-from proxy.core.admit import Admit, Path, Settle, Ticket, Withdraw, is_claimed
+from proxy.core.admit import Admit, AdmitInTurn, Path, Settle, Ticket, Withdraw, is_claimed
+from proxy.core.demand import Demand
 from proxy.core.obstacles import QUEUEING, Asker, Obstacle
 from proxy.core.queue import FairQueue, FlowKey
 from proxy.core.quota import Quota
@@ -55,6 +57,10 @@ def flow_of(call: Call) -> FlowKey:
     return caller.rank, (caller.job_name, caller.client.name if caller.client else None)
 
 
+def cost_of(demand: Demand) -> float:
+    return TOKENS_PER_REQUEST + demand.input + demand.output
+
+
 def asker_of(call: Call, leg: Leg, since: float = math.inf, claimant: str = "") -> Asker:
     policy = call.directory.config.hold
     return Asker(call.demand(leg), policy, since, claimant, not policy.enabled and not leg.walls)
@@ -97,6 +103,7 @@ class Lane:
         }
         self._claimed: str | None = None
         self._reviewed = 0.0
+        self._run = 1  # how many calls to ask for next: it grows while all are admitted
         self._asked_for: Waiter | None = None
         self.pump = asyncio.create_task(self._pump())
 
@@ -165,24 +172,41 @@ class Lane:
         self._asked_for = None
         return soonest
 
-    async def _admit(self, waiter: Waiter) -> Obstacle | None:
-        call, leg, store = waiter.call, waiter.places[self], self._store
-        self._asked_for = waiter
-        asker = asker_of(call, leg, waiter.since, self.claimant)
-        result = await store.apply(Admit(paths_of(self.keyring, store), call.budgets, asker, self._claimed))
-        if isinstance(result, Obstacle):
-            self._claimed = result.gate.name if is_claimed(result) else None
-            return result
+    async def _admit(self, head: Waiter) -> Obstacle | None:
+        """Gives what stands in the head's way. Only the head leaves a claim."""
+        store, paths = self._store, paths_of(self.keyring, self._store)
+        self._asked_for = head
+        run = [head] if self._run == 1 else list(islice(self.queue.in_turn(self._cost), self._run))
+        legs = [waiter.places[self] for waiter in run]
+        admits = [
+            Admit(paths, waiter.call.budgets, asker_of(waiter.call, leg, waiter.since))
+            for waiter, leg in zip(run, legs, strict=True)
+        ]
+        admits[0].asker.claimant, admits[0].claimed = self.claimant, self._claimed
+        results = await store.apply(AdmitInTurn(admits))
+        first, last = results[0], results[-1]
+        self._run = 1 if isinstance(last, Obstacle) else min(2 * len(run), store.longest_run)
+        if isinstance(first, Obstacle):
+            self._claimed = first.gate.name if is_claimed(first) else None
+            return first
         self._claimed = None
+        for waiter, leg, result in zip(run, legs, results, strict=False):
+            if isinstance(result, Ticket):
+                self._grant(waiter, leg, result)
+        return None
+
+    def _cost(self, waiter: Waiter) -> float:
+        return cost_of(waiter.call.demand(waiter.places[self]))
+
+    def _grant(self, waiter: Waiter, leg: Leg, ticket: Ticket) -> None:
         if self not in waiter.places or waiter.fate.done():  # it left, or won elsewhere, meanwhile
-            store.post(Settle(result, None, sent=False))
+            self._store.post(Settle(ticket, None, sent=False))
             if self in waiter.places:
                 waiter.leave()
-            return None
-        self.remove(waiter, TOKENS_PER_REQUEST + result.demand.input + result.demand.output)
+            return
+        self.remove(waiter, cost_of(ticket.demand))
         waiter.leave()
-        waiter.fate.set_result((leg, result))
-        return None
+        waiter.fate.set_result((leg, ticket))
 
     async def _review(self, obstacle: Obstacle) -> None:
         """The target has shut. Those behind the head may have less time than it, or somewhere else to go."""

@@ -18,6 +18,7 @@ class StoreError(Exception):
 
 class Store(ABC):
     view: Records  # the records as last seen, for reading only
+    longest_run = 1  # how many queued calls are worth admitting in one change
 
     def __init__(self) -> None:
         self._watchers: dict[str, set[Watcher]] = {}

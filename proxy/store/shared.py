@@ -61,6 +61,8 @@ class _Errand:
 
 
 class SharedStore(Store):
+    longest_run = 64  # at one, a whole fleet would admit one queued call for each round trip
+
     def __init__(self, link: Link) -> None:
         super().__init__()
         self._link = link

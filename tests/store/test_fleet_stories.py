@@ -1,11 +1,13 @@
 """What replicas do together, while Redis works and while it does not."""
 
 import asyncio
+import random
 
 import pytest
 
 from bench.provider import Limit, faults
 from bench.rig.clockwork import FakeProvider, now, wall
+from proxy.core.queue import FairQueue
 from proxy.core.quota import Quota
 from tests.store.fleet_kit import on_clock, replicas
 
@@ -75,6 +77,34 @@ async def test_waiting_calls_add_no_load_to_redis(shared_state):
             await asyncio.sleep(3)
             loads.append(fleet.server.exchanges - before)
     assert loads[1] <= loads[0] + 2 < 100
+
+
+@on_clock
+async def test_a_queue_drains_many_calls_to_a_round_trip_and_in_its_own_order(shared_state):
+    a = FakeProvider(latency=0, transit=0, headers="none")
+    async with replicas(shared_state, 0, a, limits={"rpd": 10**6}) as fleet:
+        replica = await fleet.add(transit=0.01)
+        plan = [("big", 3000)] * 60 + [("small", 10)] * 240
+        await asyncio.gather(
+            *(replica.start(job=job, words=words, fields={"user": job}) for job, words in plan)
+        )
+        assert replica.store.health()["swaps"] < 150
+    # Jobs share by cost, and a big call costs about four small ones.
+    assert 15 <= [call.body["user"] for call in a.calls[100:200]].count("big") <= 25
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_queue_foretells_its_order(seed):
+    chance, queue = random.Random(seed), FairQueue()
+    costs = [chance.uniform(1, 9) for _ in range(200)]
+    for waiter in range(200):
+        queue.add(waiter, (chance.randrange(3), chance.randrange(4)), bound=True)
+        if chance.random() < 0.3:
+            queue.remove(served := queue.head(), costs[served])
+    for waiter in list(queue.in_turn(costs.__getitem__)):
+        assert queue.head() == waiter
+        queue.remove(waiter, costs[waiter])
+    assert not queue
 
 
 @on_clock
