@@ -9,6 +9,7 @@ MODULES = {
     "run": "bench.scenarios.command",
     "load": "bench.load.command",
     "speed": "bench.speed.command",
+    "stress": "bench.stress.command",
     "fleet": "bench.fleet.command",
     "demo": "bench.demo.command",
 }

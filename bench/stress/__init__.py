@@ -1,0 +1,1 @@
+"""Trials of the proxy at and past its limits."""

@@ -1,0 +1,148 @@
+"""What the stress trials share."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from bench.provider import Answer, chat
+from bench.provider.answer import stock_text
+from bench.provider.loopback import LoopbackServer
+from bench.provider.prompt import Prompt
+from bench.rig.generator import Request, call_headers, send
+from bench.rig.plan import KEY, Gateway, Site
+from bench.rig.process import RigError
+
+Json = dict[str, Any]
+TEXT = stock_text(8)
+PATIENCE = 120.0
+
+
+class Finding(msgspec.Struct):
+    what: str
+    value: float
+    unit: str = ""
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def met(self) -> bool:
+        above = self.at_most is not None and self.value > self.at_most
+        return not above and (self.at_least is None or self.value >= self.at_least)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    folder: Path
+    session: aiohttp.ClientSession
+    size: float
+    seed: int
+
+    @property
+    def site(self) -> Site:
+        return Site(self.folder, self.name)
+
+    def scaled(self, number: int) -> int:
+        return max(2, round(number * self.size))
+
+    def config(self, url: str, **limits: object) -> Json:
+        return {
+            "state": str(self.site.file(".db")),
+            "providers": {"sim": {"base_url": url, "keys": [KEY], "limits": limits}},
+            "routes": {"main": {"targets": ["sim/sim"]}},
+        }
+
+    async def status(self, gateway: Gateway) -> Json:
+        async with self.session.get(f"{gateway.root}/status") as reply:
+            status: Json = await reply.json()
+            return status
+
+    async def call(self, gateway: Gateway, body: bytes, **headers: str) -> "Ending":
+        request = Request(f"{gateway.root}/v1/chat/completions", body, call_headers() | headers)
+        began = time.monotonic()
+        try:
+            async with await send(self.session, request) as reply:
+                return Ending(reply.status, await reply.read(), time.monotonic() - began)
+        except aiohttp.ClientError:
+            return Ending(0, b"", time.monotonic() - began)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Of a Chat Completions call. Status 0 is a connection that failed."""
+
+    status: int
+    body: bytes
+    seconds: float = 0.0
+
+    @property
+    def documents(self) -> list[Json]:
+        if self.body.startswith(b"{"):
+            return [msgspec.json.decode(self.body)]
+        return [msgspec.json.decode(line[5:]) for line in self.body.splitlines() if line[:7] == b"data: {"]
+
+    @property
+    def error(self) -> str:
+        return "".join(each["error"]["message"] for each in self.documents if "error" in each)
+
+    @property
+    def whole(self) -> bool:
+        choices = [choice for each in self.documents for choice in each.get("choices", ())]
+        text = "".join(
+            (each.get("delta") or each.get("message") or {}).get("content") or "" for each in choices
+        )
+        return text == TEXT and choices[-1]["finish_reason"] == "stop" and not self.error
+
+
+def chat_body(model: str = "main", text: str = "What is the state of the tide?", **fields: object) -> bytes:
+    return msgspec.json.encode({"model": model, "messages": [{"role": "user", "content": text}], **fields})
+
+
+class Dam(LoopbackServer):
+    """A provider that holds every answer, a stream after its first token, until `opened` is set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.opened = asyncio.Event()
+        self.held = 0
+        prompt = Prompt({}, "sim", False, 10, None)
+        self._events = list(chat.stream(prompt, Answer(TEXT)))
+        self._whole = chat.whole(prompt, Answer(TEXT))
+
+    @property
+    def url(self) -> str:
+        return f"{self.root}/v1"
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        if b'"stream":true' not in (await request.read())[-200:]:
+            await self._hold()
+            return web.json_response(self._whole)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for event in self._events:
+            await response.write(event.data)
+            if event.output:
+                await self._hold()
+        return response
+
+    async def _hold(self) -> None:
+        self.held += 1
+        try:
+            await self.opened.wait()
+        finally:
+            self.held -= 1
+
+
+async def until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RigError(f"Gave up waiting until {what}.")
+        await asyncio.sleep(0.02)
