@@ -1,5 +1,6 @@
 """The command of a run, in a process group of its own that does not outlive it."""
 
+import errno
 import os
 import select
 import signal
@@ -15,6 +16,7 @@ STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 PASSED_ON = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGCONT)
 LINGER = 0.5  # for what the command left behind to end by itself, as a `tee` would
 STDIN = 0
+SHELL = "/bin/sh"
 
 
 class Signals:
@@ -55,13 +57,7 @@ class Child:
         adopt_orphans()
         lend = _terminal_owner() == os.getpgrp()
         try:
-            self._process = subprocess.Popen(
-                command,
-                env=environment,
-                close_fds=False,
-                process_group=0,
-                preexec_fn=(lambda: _give_terminal(os.getpid())) if lend else None,
-            )
+            self._process = _spawn(command, environment, lend)
         except OSError:
             if lend:
                 _give_terminal(os.getpgrp())
@@ -160,6 +156,20 @@ class Child:
         if _terminal_owner() == os.getpgrp():
             _give_terminal(self._group)
         _send(-self._group, signal.SIGCONT)
+
+
+def _spawn(command: Sequence[str], environment: Mapping[str, str], lend: bool) -> subprocess.Popen[bytes]:
+    def popen(*words: str) -> subprocess.Popen[bytes]:
+        borrow = (lambda: _give_terminal(os.getpid())) if lend else None
+        return subprocess.Popen(words, env=environment, close_fds=False, process_group=0, preexec_fn=borrow)
+
+    try:
+        return popen(*command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no `#!` line runs from crontab, because a shell starts it.
+    return popen(SHELL, "-c", 'exec "$@"', SHELL, *command)
 
 
 def _group_of(pid: int) -> int | None:

@@ -29,7 +29,7 @@ class Board:
         self.timetable = Timetable()
         self._awake_since = store.now()
         self._in_touch_since = store.now()
-        self._forecaster = Forecaster()
+        self.forecaster = Forecaster()
         self._attended: dict[str, float] = {}
         self._days: dict[str, tuple[float, float]] = {}
         self._tallies: dict[tuple[str, str | None, float | None, float], Tally] = {}
@@ -139,7 +139,7 @@ class Board:
                 store.post(Watch(job.name, schedule))
             elif schedule and now >= self._in_touch_since:
                 due = min(due, self._judge(job, log.judged, job.stagger + patience, now))
-        for warning in self._forecaster.warnings(config, store.view, now):
+        for warning in self.forecaster.warnings(config, store.view, now):
             store.post(warning)
         return due
 

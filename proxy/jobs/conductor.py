@@ -223,7 +223,8 @@ class Conductor:
             text = f"{run_name(job, run)} gave up: {reason.rstrip('.')}."
             self._store.post(GiveUp(job.name, text, cause.target, cause.resets_at))
         earlier = [e for e in read_log(self._store.view, job.name).entries if e.is_run and e.id != run.id]
-        is_old = status == UNAVAILABLE and not run.starts and bool(earlier) and earlier[-1].outcome == state
+        is_idle = status == UNAVAILABLE and not run.delivered_at
+        is_old = is_idle and bool(earlier) and earlier[-1].outcome == state
         assert state != "ready"
         return await self._end(run, state, status, reason, quiet=is_old and earlier[-1].status == UNAVAILABLE)
 

@@ -38,11 +38,13 @@ class Level(Struct):
     resets_at: float | None
     headroom: float = 0.0
     job: str | None = None
+    gauges: list[tuple[str, str]] = []  # the record and the limit's name, for each key
 
 
 class Trend:
     def __init__(self, period: float) -> None:
         self._samples: dict[float, deque[tuple[float, float]]] = {}
+        self.ends: dict[float, float] = {}  # what each stretch foretold when it was last sampled
         stretch = period * LONGEST_STRETCH
         while stretch >= max(SHORTEST_STRETCH, period / MOST_STRETCHES_IN_PERIOD):
             self._samples[stretch] = deque(maxlen=STRETCHES + 1)
@@ -54,25 +56,30 @@ class Trend:
             if samples and now - samples[-1][0] < stretch:
                 continue
             samples.append((now, level.used))
+            self.ends.pop(stretch, None)
             paces = [(used - before) / (at - then) for (then, before), (at, used) in pairwise(samples)]
             if len(paces) == STRETCHES and min(paces) > 0:
                 lasts = (level.amount - level.used) / (min(paces) * SURELY)
                 if 0 < lasts <= stretch * TRUSTED_FOR:
                     ends.append(now + lasts)
+                    self.ends[stretch] = now + lasts * SURELY
         return min(ends, default=None)
 
 
 class Forecaster:
     def __init__(self) -> None:
         self._trends: dict[str, Trend] = {}
+        self.outlook: dict[tuple[str, str], float] = {}  # when each gauge runs out at its present pace
 
     def warnings(self, config: Config, records: Records, now: float) -> list[Announce]:
         levels = _levels(config, records, now)
         self._trends = {key: self._trends.get(key) or Trend(level.period) for key, level in levels.items()}
-        warnings = []
+        warnings, self.outlook = [], {}
         for key, level in levels.items():
             out = self._trends[key].runs_out_at(level, now)
             ends = level.resets_at or now + level.period
+            if foretold := [end for end in self._trends[key].ends.values() if now < end < ends]:
+                self.outlook |= dict.fromkeys(level.gauges, min(foretold))
             # Low-priority work is meant to run into the headroom's edge, and stops there.
             in_headroom = not level.headroom or level.used > level.amount * (1 - level.headroom)
             if out and out < ends and in_headroom:
@@ -92,8 +99,9 @@ def _levels(config: Config, records: Records, now: float) -> dict[str, Level]:
     for name, quota in records.current.items():
         if not isinstance(quota, Quota) or (owner := _owner(config, name)) is None:
             continue
-        for level in _read(owner, quota, now):
+        for gauge, level in _read(owner, quota, now):
             pool = levels.setdefault(f"{owner.pool} {level.name}", level)
+            pool.gauges.append((name, gauge))
             if pool is not level:
                 pool.used += level.used
                 pool.resets_at = min(filter(None, (pool.resets_at, level.resets_at)), default=None)
@@ -130,7 +138,7 @@ def _owner(config: Config, record: str) -> _Owner | None:
     return _Owner(label, record, limits, 1, provider.headroom)
 
 
-def _read(owner: _Owner, quota: Quota, now: float) -> Iterator[Level]:
+def _read(owner: _Owner, quota: Quota, now: float) -> Iterator[tuple[str, Level]]:
     def level(name: str, used: float, amount: float, period: float, resets_at: float | None) -> Level:
         name += f" on each of {owner.keys} keys" if owner.keys > 1 else ""
         return Level(
@@ -141,12 +149,12 @@ def _read(owner: _Owner, quota: Quota, now: float) -> Iterator[Level]:
         if limit.seconds >= HOUR and (ledger := quota.ledgers.get(limit.name)):
             used = ledger.used_at(now) - quota.reserved(limit.name, now)
             frees_at = min((end for end in ledger.slices if end > now), default=None)
-            yield level(f"limit of {limit}", used, limit.amount, limit.seconds, frees_at)
+            yield limit.name, level(f"limit of {limit}", used, limit.amount, limit.seconds, frees_at)
     for name, learned in quota.learned.items():
         if learned.seconds >= HOUR:
             size = learned.bucket.size
             title = f"provider's limit of {size:,.10g} {learned.title(name)}"
-            yield level(title, learned.bucket.used_at(now), size, learned.seconds, None)
+            yield learned.title(name), level(title, learned.bucket.used_at(now), size, learned.seconds, None)
     for name, plan in quota.plans.items():
         if plan.seconds >= HOUR and (plan.resets_at or quota.heard_at + plan.seconds) > now:
-            yield level(f"plan's {name} window", plan.used, 1.0, plan.seconds, plan.resets_at)
+            yield f"plan/{name}", level(f"plan's {name} window", plan.used, 1.0, plan.seconds, plan.resets_at)

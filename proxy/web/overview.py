@@ -65,7 +65,7 @@ async def picture_of(service: "Service") -> Picture:
     )
     await _add_targets(picture, survey, service)
     await _add_routes(picture, survey, service)
-    await _add_holds_and_limits(picture, survey, notices, store.now())
+    await _add_holds_and_limits(picture, survey, notices, service.board.forecaster.outlook, store.now())
     await _add_waiting(picture, service)
     async for tally in in_turns(list(monitor.jobs.values())):
         picture.usage.append(Usage(name=tally.label, **_totals(tally)))
@@ -168,12 +168,18 @@ class _Reach:
         return list(dict.fromkeys([*refused, *self._jobs[owner]]))[:MOST_LISTED]
 
 
-async def _add_holds_and_limits(picture: Picture, survey: Survey, notices: Notices, now: float) -> None:
+async def _add_holds_and_limits(
+    picture: Picture, survey: Survey, notices: Notices, outlook: dict[tuple[str, str], float], now: float
+) -> None:
     reach = _Reach(survey, picture)
     await reach.index()
     async for gate, place in in_turns(survey.gates()):
         if gate.counts:
-            picture.limits += gauges_of(gate, survey.quota(gate) or Quota(), place, now)
+            for gauge in gauges_of(gate, survey.quota(gate) or Quota(), place, now):
+                # The period's average is slow to show a runaway.
+                if (soon := moment_if(outlook.get((gate.name, gauge.name)))) and gauge.left:
+                    gauge.runs_out_at = min(soon, gauge.runs_out_at or soon)
+                picture.limits.append(gauge)
         if block := survey.block(gate):
             incident = notices.incidents.get(gate.name)
             picture.holds.append(

@@ -160,6 +160,13 @@ async def test_mistakes_are_named(provider, tidegate, run, job, command, status,
     assert not proxy.service.board.describe()[0]["running"]
 
 
+async def test_a_script_that_names_no_shell_runs_as_it_did_from_crontab(provider, tidegate, run, tmp_path):
+    script = tmp_path / "briefing"
+    script.write_text('echo "$1"; exit 4')
+    script.chmod(0o755)
+    assert await run(await tidegate(await provider(), jobs=JOBS), script, "a b") == (4, "a b\n", "")
+
+
 async def test_a_second_tick_coalesces_and_a_signal_reaches_the_command(provider, tidegate, start, run):
     proxy = await tidegate(await provider(), jobs=JOBS)
     first = await start(proxy, "sh", "-c", "trap 'exit 9' TERM; sleep 60 & echo $!; wait")

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
-from bench.provider import Error, Wall
+from bench.provider import Error, Wall, faults
 from tests.status import chromium
 
 OPS, CI = "ops-key-0123456789", "ci-key-0123456789"
@@ -80,6 +80,18 @@ async def test_an_eviction_appears_and_the_button_releases_it(provider, tidegate
     assert (await proxy.ask()).target == "a/model-a"
     fetched = await page.value("performance.getEntriesByType('resource').map((entry) => entry.name)")
     assert set(fetched) == {f"{proxy.url}/status", f"{proxy.url}/release?target=a"}
+
+
+async def test_a_short_pause_says_when_it_ends_and_a_failed_job_says_why(provider, tidegate, page):
+    sim = await provider()
+    proxy = await tidegate(sim, jobs={"daily": {"route": "main"}})
+    for word in ("", "&starts=1&status=3"):
+        await proxy.post(f"/runs/next?job=daily&run=r1{word}")
+    sim.script(faults.throttle(200))
+    await proxy.ask(headers={"x-tidegate-max-wait": "0"})
+    await page.open(proxy)
+    await page.shows("Back\xa0in", "#verdict")
+    await page.shows("exit status 3", "#jobs")
 
 
 async def test_names_stay_text_and_long_ones_fit_a_phone(provider, tidegate, page):

@@ -48,7 +48,7 @@ function warnings({ reload_error, store, unsent_notices }) {
   ];
 }
 
-function verdict({ routes, targets, holds, waiting_calls, jobs, limits }) {
+function verdict({ routes, targets, holds, waiting_calls, jobs, limits, now }) {
   const missed = jobs.filter(isTroubled).length;
   const low = limits.filter((gauge) => gauge.period_s >= LONG_PERIOD && gauge.left < NEARLY_SPENT).length;
   const [stopped, diverted] = [routes.filter(isShut), routes.filter(isDiverted)];
@@ -67,8 +67,10 @@ function verdict({ routes, targets, holds, waiting_calls, jobs, limits }) {
   else if (untried.length) [text, tone] = [`${named(untried, "Target")} waiting for a trial call`, "warn"];
   else if (holds.length) [text, tone] = [`Calls can go, with ${plural(holds.length, "hold")} standing`, "warn"];
   else if (waiting_calls) [text, tone] = ["Calls are taking turns", "info"];
+  // A short pause has no hold's card to say when it ends.
+  const back = shut.map(({ resets_at }) => resets_at).filter((at) => at > now).sort()[0];
   const details = [
-    holds.length ? plural(holds.length, "hold") : "No holds",
+    holds.length ? plural(holds.length, "hold") : back ? `Back ${relative(back, now)}` : "No holds",
     waiting_calls ? `${plural(waiting_calls, "call")} waiting` : "nobody is waiting",
     targets.length && `${count(targets.length - shut.length)} of ${plural(targets.length, "target")} taking calls`,
     low && `${plural(low, "quota")} nearly spent`,
@@ -112,7 +114,7 @@ function routes(status) {
   const row = (route) => {
     const link = (name, index) => {
       const taken = name === route.target && !isShut(route) && `.taken.${index ? "detour" : "good"}`;
-      return [index > 0 && h("span", "›"), h(`span.link${taken || (shut.has(name) ? ".shut" : "")}`, name)];
+      return h("span", index > 0 && "›\u00a0", h(`span.link${taken || (shut.has(name) ? ".shut" : "")}`, name));
     };
     return [
       h("b", route.name),
@@ -168,9 +170,15 @@ function jobs({ jobs, usage, now }) {
       return [name, "", "", ...spending(calls.delivered, calls.refused, input_tokens + output_tokens, usd)];
     }
     const [last, { calls, refused, tokens, usd }] = [job.recent[0], job.spend.today];
-    const plan = [job.route, job.next_slot && `next ${relative(job.next_slot, now)}`];
+    const rank = job.priority !== "normal" && `${job.priority} priority`;
+    const plan = [job.route, rank, job.next_slot && `next ${relative(job.next_slot, now)}`];
+    const why = isTroubled(job) && (last.reason ?? (last.exit_status && `exit status ${last.exit_status}`));
     return [
-      [h("b", job.name), h("small", { title: job.schedule }, present(plan).join(" · "))],
+      [
+        h("b", job.name),
+        h("small", { title: job.schedule }, present(plan).join(" · ")),
+        why && h("small.bad.why", { title: why }, why),
+      ],
       last && pill(last.outcome, HEALTH_TONES[last.health]),
       last && h("span.slots", job.recent.slice(0, FIRST_ROWS).reverse().map(mark)),
       ...spending(calls, refused, tokens, usd),
@@ -228,7 +236,7 @@ function fallbacks({ fallbacks, now }) {
     h(
       "div.item",
       h("div.pair", h("span", `${route} → `, h("b", target)), h("b", usd ? money(usd) : "")),
-      h("small", `${plural(calls.delivered, "call")} · the last ${relative(last_call_at, now)}`),
+      h("small", `${plural(calls.delivered, "call")} · last used ${relative(last_call_at, now)}`),
     );
   const nameOf = ({ route, target }) => `${route} ${target}`;
   const dearest = fallbacks.toSorted((a, b) => b.usd - a.usd);

@@ -24,7 +24,7 @@ function span(length) {
 // `now` is the proxy's clock, which the browser's need not match.
 function relative(stamp, now) {
   const ahead = seconds(stamp) - seconds(now);
-  return ahead > 0 ? `in ${span(ahead)}` : ahead < 0 ? `${span(-ahead)} ago` : "now";
+  return ahead > 0 ? `in ${span(ahead)}` : ahead < 0 ? `${span(-ahead)} ago` : "just now";
 }
 
 function clock(stamp, now) {
