@@ -29,6 +29,7 @@ from proxy.config.load import parse_config
 from proxy.config.model import Config
 from proxy.core.events import CallReport
 from proxy.core.limits import PRIORITY_RANK
+from proxy.dialects.base import Pieces
 from proxy.dialects.request import read_request
 from proxy.gateway.context import Caller, Reply
 from proxy.gateway.mouth import NOBODY
@@ -145,11 +146,11 @@ class _Network:
     providers: Mapping[str, FakeProvider]
 
     async def send(
-        self, method: str, url: str, headers: CIMultiDict[str], body: bytes, connect: float
+        self, method: str, url: str, headers: CIMultiDict[str], body: Pieces, connect: float
     ) -> _Response:
         provider = self.providers[(urlsplit(url).hostname or "").removesuffix(".invalid")]
         key = headers.get("authorization", "").removeprefix("Bearer ")
-        reply = await provider.answer(key, json.loads(body) if body else {})
+        reply = await provider.answer(key, json.loads(b"".join(body)) if body else {})
         text = reply.body.encode() if isinstance(reply.body, str) else json.dumps(reply.body).encode()
         return _Response(
             reply.status, CIMultiDict({"content-type": "application/json", **reply.headers}), text

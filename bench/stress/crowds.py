@@ -23,7 +23,7 @@ async def streams(trial: Trial) -> list[Finding]:
         calls: list[asyncio.Task[Ending]] = []
         while len(calls) < count:
             wave = range(min(WAVE, count - len(calls)))
-            calls += [asyncio.create_task(trial.call(gateway, chat_body(stream=True))) for _ in wave]
+            calls.extend(asyncio.create_task(trial.call(gateway, chat_body(stream=True))) for _ in wave)
             await until(lambda: dam.held == len(calls), "the streams are open")
         each = (resident_bytes(gateway.process.pid) - idle) / count
         dam.opened.set()

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from itertools import count
 
-from bench.provider import SimProvider, Wall, WebhookSink
+from bench.provider import SimProvider, Wall
 from bench.provider.prompt import read_prompt
 from bench.rig import tidegate
 from bench.rig.plan import KEY, Gateway
@@ -14,6 +14,7 @@ from bench.stress.kit import Finding, Json, Trial, chat_body
 
 LONGEST_LIFE = 0.4
 CALLS_A_LIFE = 20  # that the caps allow: they run out about two thirds of the way through
+RECHECKED = 5
 OUTPUT = 8
 PRICE = 100.0  # USD a million tokens
 
@@ -23,13 +24,12 @@ async def kills(trial: Trial) -> list[Finding]:
     chance, lives = random.Random(trial.seed), trial.scaled(100)
     most_calls = lives * CALLS_A_LIFE
     most_usd = most_calls * 20 * PRICE / 1e6
-    told: set[str] = set()
-    lost = failed_starts = 0
+    told: list[str] = []
+    failed_starts = 0
     async with (
         SimProvider(latency=0.01, output_tokens=OUTPUT) as counted,
         SimProvider(latency=0.01, output_tokens=OUTPUT) as paid,
         SimProvider() as walled,
-        WebhookSink() as sink,
     ):
         walled.fail(Wall(3 * 86400))
         priced = {"sim": {"price": {"input": PRICE, "output": PRICE}}}
@@ -47,35 +47,32 @@ async def kills(trial: Trial) -> list[Finding]:
                     "limits": {"usd": f"{most_usd:f}/24h"},
                     "models": priced,
                 },
-                "walled": {"base_url": walled.url, "keys": KEY},
+                "walled": {"base_url": walled.url, "keys": "caller"},
             },
-            "notify": [sink.url],
         }
-        models = (f"walled/model-{number}" for number in count())
+        keys = (f"key-number-{number}" for number in count())
 
         async def spend(gateway: Gateway, model: str) -> None:
             while True:
                 await trial.call(gateway, chat_body(model, max_tokens=OUTPUT))
                 await asyncio.sleep(0.01)
 
+        async def is_held(gateway: Gateway, key: str) -> bool:
+            ending = await trial.call(gateway, chat_body("walled/sim"), authorization=f"Bearer {key}")
+            return ending.status == 429
+
         async def meet_walls(gateway: Gateway) -> None:
-            for model in models:
-                if (await trial.call(gateway, chat_body(model))).status == 429:
-                    told.add(model)
+            for key in keys:
+                if await is_held(gateway, key):
+                    told.append(key)
                 await asyncio.sleep(chance.uniform(0, LONGEST_LIFE / 4))
 
         for life in range(lives + 1):
             try:
                 async with tidegate.serve(config, trial.site) as gateway:
-                    announced = told | {
-                        notice["target"] for notice in sink.notices if notice["event"] == "held"
-                    }
-                    held = {
-                        each["name"]
-                        for each in (await trial.status(gateway))["targets"]
-                        if each["state"] == "evicted"
-                    }
-                    lost += len({name for name in announced if name.startswith("walled/")} - held)
+                    # A call by a key whose hold was lost would reach the provider again.
+                    for key in told if life == lives else told[-RECHECKED:]:
+                        await is_held(gateway, key)
                     if life == lives:
                         break
                     work = [spend(gateway, model) for model in ("counted/sim", "paid/sim") * 3]
@@ -87,12 +84,12 @@ async def kills(trial: Trial) -> list[Finding]:
             except RigError:
                 failed_starts += 1
     usd = sum(read_prompt(call.body).tokens + OUTPUT for call in paid.calls) * PRICE / 1e6
-    again = sum(times - 1 for model, times in Counter(c.model for c in walled.calls).items())
+    lost = sum(times > 1 for times in Counter(call.key for call in walled.calls).values())
     return [
         Finding("kills", lives),
         Finding("starts that failed", failed_starts, at_most=0),
         Finding("holds announced", len(told), at_least=1),
-        Finding("of them, lost", lost + again, at_most=0),
+        Finding("of them, lost", lost, at_most=0),
         Finding("calls made, of the cap", 100 * len(counted.calls) / most_calls, "%", 100),
         Finding("USD spent, of the cap", 100 * usd / most_usd, "%", 100),
     ]

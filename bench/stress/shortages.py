@@ -14,7 +14,7 @@ from bench.rig.process import resident_bytes
 from bench.stress.kit import Dam, Finding, Trial, chat_body, until
 
 BODY, QUEUED = 64 * MIB, 512 * MIB  # the proxy's default bounds
-MEMORY_CAP = 3 * QUEUED
+MEMORY_CAP = 3 * QUEUED // 2
 BASE_MEMORY = 256 * MIB
 DESCRIPTORS = 128
 
@@ -76,7 +76,7 @@ async def descriptors(trial: Trial) -> list[Finding]:
         Finding("calls delivered", whole, at_least=1),
         Finding("calls refused, with the cause", told),
         Finding("calls that ended otherwise", len(endings) - whole - told, at_most=0),
-        Finding("log lines that explain it", explanations, at_least=1, at_most=20),
+        Finding("log lines that explain it", explanations, at_least=1),
         Finding("notices and verdicts against the provider", blame, at_most=0),
         Finding("calls delivered afterwards", afterwards.whole, at_least=1),
     ]

@@ -107,6 +107,7 @@ class Client(Struct, frozen=True, kw_only=True):
 class Bounds(Struct, frozen=True):
     body: int = 64 * MIB  # of one call or one buffered reply, after decoding
     queued: int = 512 * MIB  # of all the bodies of calls under way
+    calls: int = 20_000  # under way, whether queued or running
     names: int = 1000  # of jobs, and of models, that callers invent
     drain: float = 30.0  # for running calls to finish after SIGTERM
 

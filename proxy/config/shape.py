@@ -155,6 +155,7 @@ class ClientSection(Section, frozen=True):
 class BoundsSection(Section, frozen=True):
     body: Annotated[s.Size | None, "One call or buffered reply, after decoding."] = None
     queued: Annotated[s.Size | None, "The bodies of all calls under way."] = None
+    calls: Annotated[s.PositiveCount | None, "Calls under way, whether queued or running."] = None
     names: Annotated[s.PositiveCount | None, "Job names, and model names, that callers invent."] = None
     drain: Annotated[s.Duration | None, "For running calls to finish after SIGTERM."] = None
 

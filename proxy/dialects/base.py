@@ -8,6 +8,7 @@ from proxy.core.usage import Usage
 
 # `other` is any path that is relayed without being understood.
 Api = Literal["chat", "responses", "messages", "count_tokens", "embeddings", "other"]
+Pieces = tuple[bytes | memoryview, ...]  # of one body, so that its long parts need no copying
 
 
 class Malformed(Exception):
@@ -75,7 +76,7 @@ class Exchange(Protocol):
     """One call as one target must get it, and the way back."""
 
     path: str  # under the provider's base URL, with no leading slash
-    body: bytes
+    pieces: Pieces
     translated: bool
 
     def answer(self, body: bytes) -> Answer: ...

@@ -5,8 +5,8 @@ from msgspec import Struct
 from proxy.core.wire import Wire
 from proxy.dialects import reasoning
 from proxy.dialects.answers import read_other, read_reply
-from proxy.dialects.base import Answer, Api, Exchange, Request, Stream, Uncarriable
-from proxy.dialects.jsontext import Fields, encode, raw
+from proxy.dialects.base import Answer, Api, Exchange, Pieces, Request, Stream, Uncarriable
+from proxy.dialects.jsontext import Fields, encode, in_pieces, raw
 from proxy.dialects.multipart import form_fields
 from proxy.dialects.quirks import apply_quirks, ask_for_usage
 from proxy.dialects.request import CAP_FIELDS, PATHS
@@ -24,7 +24,7 @@ _STRIPPERS = {
 class _Relayed(Struct):
     request: Request
     path: str
-    body: bytes
+    pieces: Pieces
     hide_usage: bool = False
     translated: bool = False
 
@@ -74,7 +74,7 @@ def prepare(
         cap = request.output_cap if output_cap is None else output_cap
         fields, tools = translate_call(request, wire, model, strip_reasoning, cap, max_output)
         _fit(api, fields, wire, request.stream, None)
-        return Translated(request, api, model, tools, PATHS[api], encode(fields))
+        return Translated(request, api, model, tools, PATHS[api], in_pieces(fields))
 
     fields = request.fields.copy()
     if model != request.model:
@@ -82,8 +82,8 @@ def prepare(
     if (strip_reasoning or request.translated_reasoning) and api in _STRIPPERS:
         _STRIPPERS[api](fields, strip_reasoning)
     hide_usage = _fit(api, fields, wire, request.stream, output_cap)
-    body = request.body if fields == request.fields else encode(fields)
-    return _Relayed(request, PATHS[api], body, hide_usage)
+    pieces = (request.body,) if fields == request.fields else in_pieces(fields)
+    return _Relayed(request, PATHS[api], pieces, hide_usage)
 
 
 def probe_body(wire: Wire, model: str) -> bytes:
@@ -115,11 +115,11 @@ def _fit(api: Api, fields: Fields, wire: Wire, stream: bool, output_cap: int | N
     return api == "chat" and stream and ask_for_usage(fields, wire)
 
 
-def _with_model(request: Request, model: str) -> bytes:
+def _with_model(request: Request, model: str) -> Pieces:
     if request.model is None or request.model == model:
-        return request.body
+        return (request.body,)
     if request.fields:
-        return encode({**request.fields, "model": model})
+        return in_pieces({**request.fields, "model": raw(model)})
     place = form_fields(request.content_type, request.body)[b"model"]
     view = memoryview(request.body)
-    return b"".join((view[: place.start], model.encode(), view[place.stop :]))
+    return view[: place.start], model.encode(), view[place.stop :]

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from msgspec import DecodeError, Raw, json
 
-from proxy.dialects.base import Malformed
+from proxy.dialects.base import Malformed, Pieces
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
@@ -18,12 +18,23 @@ FLAG: json.Decoder[bool | None] = json.Decoder(bool | None)
 NUMBER: json.Decoder[float | None] = json.Decoder(float | None)
 ABSENT = Raw()
 NULL = Raw(b"null")
+_GAP = b"\0"  # no JSON holds one
+_WORTH_A_PIECE = 1 << 16
 
 encode = json.Encoder().encode
 
 
 def raw(value: object) -> Raw:
     return Raw(encode(value))
+
+
+def in_pieces(fields: Fields) -> Pieces:
+    """The object's text. Its longest value, if long, is left where it lies."""
+    if max(map(len, fields.values())) < _WORTH_A_PIECE:
+        return (encode(fields),)
+    longest = max(fields, key=lambda name: len(fields[name]))
+    before, _, after = encode({**fields, longest: Raw(_GAP)}).partition(_GAP)
+    return before, memoryview(fields[longest]), after
 
 
 def is_a(value: Raw, start: bytes) -> bool:

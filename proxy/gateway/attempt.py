@@ -1,10 +1,10 @@
 """One try at one target: send, judge, relay, and settle the ticket however it ends."""
 
 import asyncio
-import logging
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from io import BytesIO
 
 from multidict import CIMultiDict
 
@@ -23,8 +23,6 @@ from proxy.gateway.watchdog import Silence, Watchdog
 from proxy.providers.judge import judge
 from proxy.providers.readings import are_ample, read_limits
 from proxy.store.base import Store
-
-log = logging.getLogger("tidegate")
 
 LONGEST_ERROR = 1 << 16
 ERROR_TIMEOUT = 2.0
@@ -69,9 +67,7 @@ class Attempt:
                 self.silent, self.out_of_time = True, silence.total
                 verdict = Verdict("overloaded", None, "model", str(silence), "timeout")
             self.verdict = verdict
-            if self.ours:
-                log.error("%s", verdict.reason)
-            elif verdict is not OK:
+            if verdict is not OK and not self.ours:
                 await self._store.apply(self._observation(verdict))
             return verdict
         finally:
@@ -92,7 +88,7 @@ class Attempt:
 
         self.sent = True
         response = await upstream.send(
-            request.method, url, headers, exchange.body, call.route.timeouts.connect
+            request.method, url, headers, exchange.pieces, call.route.timeouts.connect
         )
         try:
             self._read_limits(response)
@@ -119,7 +115,7 @@ class Attempt:
 
     async def _read_whole(self, response: Response, exchange: Exchange) -> Verdict:
         request, most = self.call.request, self.call.directory.config.bounds.body
-        body = await _read_up_to(response, most)
+        body = await _read_up_to(response, most, BytesIO())
         if len(body) > most:
             return Verdict("too_large", reason=f"its reply is longer than `bounds.body` ({most} bytes)")
         answer = exchange.answer(body)
@@ -281,22 +277,20 @@ class Attempt:
             report.usd += demand.price.of(usage) if demand.price else 0.0
 
 
-async def _read_up_to(response: Response, most: int, chunks: list[bytes] | None = None) -> bytes:
+async def _read_up_to(response: Response, most: int, body: BytesIO) -> bytes:
     """The body, or at least `most` bytes of it."""
-    chunks, size = [] if chunks is None else chunks, 0
-    while size <= most and (chunk := await response.read()):
-        chunks.append(chunk)
-        size += len(chunk)
-    return b"".join(chunks)
+    while body.tell() <= most and (chunk := await response.read()):
+        body.write(chunk)
+    return body.getvalue()
 
 
 async def _error_body(response: Response) -> bytes:
     """The status is verdict enough where the body is endless or cut off."""
-    chunks: list[bytes] = []
+    body = BytesIO()
     with suppress(TimeoutError, Fault):
         async with asyncio.timeout(ERROR_TIMEOUT):
-            await _read_up_to(response, 16 * LONGEST_ERROR, chunks)
-    return b"".join(chunks)
+            await _read_up_to(response, 16 * LONGEST_ERROR, body)
+    return body.getvalue()
 
 
 async def _read_trailer(response: Response, until: float) -> bytes:

@@ -54,3 +54,8 @@ class Rejected(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+
+    @property
+    def logged(self) -> str:
+        """Only a message about the proxy itself is sure to quote nothing of the call."""
+        return str(self) if self.status == 503 else self.code

@@ -54,7 +54,7 @@ class Gateway:
             try:
                 reply = await self._deliver(await self.plan(request, caller, report, began), mouth)
             except Rejected as error:
-                report.outcome, report.status, report.reason = "rejected", error.status, error.code
+                report.outcome, report.status, report.reason = "rejected", error.status, error.logged
                 reply = await _fail(request, caller, mouth, error, rejection_headers(error, caller.id))
             return reply
         finally:
@@ -92,6 +92,8 @@ class Gateway:
                 leg.keyring.desk.allowance.earn()
             attempt = Attempt(call, leg, ticket, mouth, self.store)
             verdict = await attempt.run(self.upstream, partial(self.admission.another_is_ready, call, leg))
+            if attempt.ours:
+                raise Rejected(503, "proxy_overloaded", verdict.reason)
             report.verdicts += ((report.target, verdict.kind),)
 
             if verdict is OK:

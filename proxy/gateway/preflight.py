@@ -134,7 +134,7 @@ class Preflight:
         url, headers = f"{provider.base_url}/{provider.preset.probe_path}", keyring.headers[path.key_id]
         try:
             response = await self._gateway.upstream.send(
-                "GET", url, headers, b"", asking.route.timeouts.connect
+                "GET", url, headers, (), asking.route.timeouts.connect
             )
         except Fault:
             return False

@@ -8,10 +8,14 @@ from typing import Protocol
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
+from proxy.dialects.base import Pieces
+
 _OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_JOINED_TO_HEADERS = 1 << 16  # past this, the copy costs more than a second write
 
 
 class Fault(Exception):
@@ -35,7 +39,7 @@ class Response(Protocol):
 
 class Upstream(Protocol):
     async def send(
-        self, method: str, url: str, headers: CIMultiDict[str], body: bytes, connect: float
+        self, method: str, url: str, headers: CIMultiDict[str], body: Pieces, connect: float
     ) -> Response: ...
 
     async def close(self) -> None: ...
@@ -59,6 +63,23 @@ class _Response:
         self._response.close()  # a connection whose reply was whole is already back in the pool
 
 
+class _Body(aiohttp.Payload):
+    _value: Pieces
+
+    def __init__(self, pieces: Pieces) -> None:
+        super().__init__(pieces)
+        self._size = sum(map(len, pieces))
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        if len(self._value[0]) > _JOINED_TO_HEADERS:
+            writer.send_headers()
+        for piece in self._value:
+            await writer.write(piece)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+
 class HttpUpstream:
     def __init__(self) -> None:
         self._session = aiohttp.ClientSession(
@@ -69,7 +90,7 @@ class HttpUpstream:
         )
 
     async def send(
-        self, method: str, url: str, headers: CIMultiDict[str], body: bytes, connect: float
+        self, method: str, url: str, headers: CIMultiDict[str], body: Pieces, connect: float
     ) -> Response:
         address, proxy = _address(url)
         try:
@@ -77,7 +98,7 @@ class HttpUpstream:
                 method,
                 address,
                 headers=headers,
-                data=body or None,
+                data=_Body(body) if any(body) else None,
                 allow_redirects=False,
                 proxy=proxy,
                 timeout=_timeout(connect),

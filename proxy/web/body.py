@@ -1,6 +1,8 @@
-"""Reads a call's body, within the bounds on one body and on all of them."""
+"""Takes a call in, within the bounds on one body, on all of them, and on the number of calls."""
 
 import asyncio
+import resource
+from io import BytesIO
 from types import TracebackType
 
 from aiohttp import web
@@ -11,10 +13,12 @@ from proxy.web.service import Service
 
 ENCODINGS = frozenset({"identity", "gzip", "deflate", "zstd"})  # aiohttp decodes them, a piece at a time
 LONGEST_PAUSE = 60.0
+FEW_CALLS = 20  # too few to use up anything
+USABLE_DESCRIPTORS = 0.8  # the rest are for reaching providers, and for refusing callers
 
 
 class Body:
-    """Counts against `bounds.queued` until the block ends."""
+    """Counts against `bounds.calls` and `bounds.queued` until the block ends."""
 
     __slots__ = ("_service", "_size")
 
@@ -23,19 +27,23 @@ class Body:
         self._size = 0
 
     def __enter__(self) -> "Body":
+        self._service.calls += 1
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._service.calls -= 1
         self._service.body_bytes -= self._size
 
     async def read(self, request: web.BaseRequest) -> bytes:
         headers, content = request.headers, request.content
         if "content-encoding" in headers and headers["content-encoding"].lower() not in ENCODINGS:
             raise Rejected(415, "unsupported_encoding", "`Content-Encoding` must be gzip, deflate or zstd")
-        chunks = []
+        if self._service.calls > FEW_CALLS or self._service.calls > self._service.config.bounds.calls:
+            self._check_room(request)
+        body = BytesIO()  # grows in place, where joining would need twice the memory
         try:
             if not content.is_eof():
-                self._check(request.content_length or 0)
+                self._reserve(request.content_length or 0)
                 if headers.get("expect", "").lower() == "100-continue":
                     await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             while not content.at_eof():
@@ -43,10 +51,8 @@ class Body:
                 if not chunk:
                     async with asyncio.timeout(LONGEST_PAUSE):
                         chunk = await content.readany()
-                self._check(len(chunk))
-                self._size += len(chunk)
-                self._service.body_bytes += len(chunk)
-                chunks.append(chunk)
+                self._reserve(body.tell() + len(chunk))
+                body.write(chunk)
         except TimeoutError:
             raise Rejected(408, "request_timeout", "the request body stopped arriving") from None
         except (web.RequestPayloadError, HttpProcessingError):
@@ -54,13 +60,27 @@ class Body:
             raise Rejected(400, "invalid_body", message) from None
         except ConnectionError:
             raise asyncio.CancelledError from None
-        return b"".join(chunks)
+        return body.getvalue()
 
-    def _check(self, more: int) -> None:
-        bounds = self._service.config.bounds
-        if self._size + more > bounds.body:
+    def _check_room(self, request: web.BaseRequest) -> None:
+        if self._service.calls > (most := self._service.config.bounds.calls):
+            raise Rejected(503, "queue_full", f"{most:,} calls are under way (`bounds.calls`); try again")
+        # A connection takes the lowest free descriptor. With none left, the next would be dropped unheard.
+        limit, connection = resource.getrlimit(resource.RLIMIT_NOFILE)[0], request.get_extra_info("socket")
+        if connection and 0 < limit * USABLE_DESCRIPTORS < connection.fileno():
+            message = f"the proxy has nearly all of its {limit:,} files open; raise that, as with `ulimit -n`"
+            raise Rejected(503, "proxy_overloaded", message)
+
+    def _reserve(self, size: int) -> None:
+        service, more = self._service, size - self._size
+        bounds = service.config.bounds
+        if more <= 0:
+            return
+        if size > bounds.body:
             message = f"the request body is longer than {bounds.body:,} bytes (`bounds.body`)"
             raise Rejected(413, "request_too_large", message)
-        if self._service.body_bytes + more > bounds.queued:
-            message = f"calls under way already hold {bounds.queued:,} bytes (`bounds.queued`); try again"
+        if service.body_bytes + more > bounds.queued:
+            message = f"calls under way would hold over {bounds.queued:,} bytes (`bounds.queued`); try again"
             raise Rejected(503, "queue_full", message)
+        self._size = size
+        service.body_bytes += more

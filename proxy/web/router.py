@@ -72,13 +72,16 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
                 client=client,
                 outcome="rejected",
                 status=status_code,
-                reason=rejection.code,
+                reason=rejection.logged,
             )
         )
     headers = rejection_headers(rejection, call_id)
     headers["content-type"] = "application/json"
     body = error_body(dialect, status_code, rejection.code, str(rejection))
-    return web.Response(status=status_code, headers=headers, body=body)
+    response = web.Response(status=status_code, headers=headers, body=body)
+    if status_code == 503:
+        response.force_close()  # the connection may be the very thing that the proxy is short of
+    return response
 
 
 async def _own(visit: Visit, path: str) -> web.StreamResponse:

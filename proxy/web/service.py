@@ -52,7 +52,7 @@ class Service:
         self.store = store
         self.started = store.now()
         self.reload_error: str | None = None
-        self.body_bytes = 0
+        self.calls = self.body_bytes = 0
         self._invented_jobs: Roster[str] = Roster()
         self._adopt(config)
         self._log_call = log_call

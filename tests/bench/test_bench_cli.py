@@ -92,3 +92,10 @@ def test_children_inherit_no_key_or_proxy(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-x")
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
     assert not {"OPENAI_API_KEY", "HTTPS_PROXY"} & set(scrubbed_environment())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
+@pytest.mark.parametrize(("trial", "size"), [("streams", 0.02), ("descriptors", 0.02), ("kills", 0.04)])
+def test_a_small_stress_trial_meets_its_goals(tmp_path, trial, size):
+    results, _ = bench(tmp_path, "stress", trial, "--size", str(size))
+    assert any(finding["at_least"] for finding in results[trial])

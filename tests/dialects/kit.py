@@ -70,7 +70,7 @@ def exchange(caller, provider, **fields):
 
 def sent(caller, provider, target="served", **fields):
     """What the provider gets, once its SDK's request type has accepted every field of it."""
-    body = json.loads(prepare(request(caller, **fields), WIRES[provider], target).body)
+    body = body_of(prepare(request(caller, **fields), WIRES[provider], target))
     check_request(provider, body)
     return body
 
@@ -185,3 +185,7 @@ def gist(api, reply):
         calls,
         reply.incomplete_details.reason if reply.incomplete_details else reply.status,
     )
+
+
+def body_of(exchange):
+    return json.loads(b"".join(exchange.pieces))

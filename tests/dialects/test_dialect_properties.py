@@ -108,7 +108,7 @@ def send_everywhere(api, body):
         call = read_request("POST", PATHS[api], "application/json", body)
         for wire in WIRES:
             with suppress(Uncarriable):
-                yield prepare(call, wire, "m", strip_reasoning=frozenset({"any"})).body
+                yield b"".join(prepare(call, wire, "m", strip_reasoning=frozenset({"any"})).pieces)
 
 
 @pytest.mark.parametrize("api", SPELLINGS)
@@ -218,7 +218,7 @@ def test_near_misses_of_the_patterns_that_skim_events(provider, bait):
 
 def test_a_long_run_of_turns_of_one_role():
     messages = [{"role": "user", "content": "x"}, {"role": "system", "content": "y"}] * 40_000
-    body = json.loads(exchange("chat", "messages", messages=messages).body)
+    body = kit.body_of(exchange("chat", "messages", messages=messages))
     assert len(body["system"]) == len(body["messages"][0]["content"]) == 40_000
 
 

@@ -17,7 +17,7 @@ TOOL_USE = {"type": "tool_use", "id": "toolu_01", "name": "weather", "input": {}
 
 def to(preset, call, *, moved=False):
     foreign = frozenset(call.reasoning_ids if moved else ())
-    return json.loads(prepare(call, PRESETS[preset].wire, "m", strip_reasoning=foreign).body)
+    return kit.body_of(prepare(call, PRESETS[preset].wire, "m", strip_reasoning=foreign))
 
 
 def chat_loop(**extra):
@@ -48,7 +48,7 @@ def follow_up(caller, provider, events, **fields):
 
 def test_a_call_that_needs_no_change_is_relayed_byte_for_byte():
     call = request("chat", novelty={"a": 1.0})
-    assert prepare(call, kit.WIRES["chat"], "asked").body is call.body
+    assert prepare(call, kit.WIRES["chat"], "asked").pieces[0] is call.body
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_refused_field_is_dropped_unless_the_answer_depends_on_it():
 def test_usage_is_asked_for_and_its_chunk_hidden():
     call = exchange("chat", "chat", stream=True)
     stream, answer = call.stream(), chunk({"content": "Hi"}, "stop")
-    assert json.loads(call.body)["stream_options"] == {"include_usage": True}
+    assert kit.body_of(call)["stream_options"] == {"include_usage": True}
     assert run(stream, [answer, chunk(usage={"prompt_tokens": 3})]) == answer + b"data: [DONE]\n\n"
     assert stream.usage.input == 3
     assert "stream_options" not in to("mistral", request("messages", stream=True))

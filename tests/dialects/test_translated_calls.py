@@ -5,7 +5,7 @@ import pytest
 
 from proxy.dialects.base import Uncarriable
 from proxy.dialects.exchange import prepare
-from tests.dialects.kit import HELLO, SCHEMA, TOOLS, TRANSLATED, WIRES, exchange, request, sent
+from tests.dialects.kit import HELLO, SCHEMA, TOOLS, TRANSLATED, WIRES, body_of, exchange, request, sent
 
 PNG, PDF = "iVBORw0KGgo/AAAA", "JVBERi0xLjQK"
 PNG_URL, PDF_URL = f"data:image/png;base64,{PNG}", f"data:application/pdf;base64,{PDF}"
@@ -135,7 +135,7 @@ def test_an_image_is_labelled_by_its_bytes_even_with_escaped_slashes():
     call.fields["messages"] = type(call.fields["messages"])(
         bytes(call.fields["messages"]).replace(b"/", b"\\/")
     )
-    body = json.loads(prepare(call, WIRES["messages"], "m").body)
+    body = body_of(prepare(call, WIRES["messages"], "m"))
     assert body["messages"] == user(source("image", "image/png", PNG))
 
 
@@ -304,7 +304,7 @@ def test_allowed_tools_narrow_the_offer():
 
 def test_the_output_cap_is_the_callers_then_the_gateways_then_the_default():
     def cap(call, **options):
-        return json.loads(prepare(call, WIRES["messages"], "m", **options).body)["max_tokens"]
+        return body_of(prepare(call, WIRES["messages"], "m", **options))["max_tokens"]
 
     assert cap(request("chat", max_completion_tokens=5), output_cap=6, max_output=7) == 5
     assert cap(request("chat"), output_cap=6, max_output=7) == 6
@@ -314,7 +314,7 @@ def test_the_output_cap_is_the_callers_then_the_gateways_then_the_default():
 
 def test_a_messages_callers_cap_is_lowered_to_the_models():
     call = prepare(request("messages", max_tokens=128_000), WIRES["chat"], "m", max_output=16_384)
-    assert json.loads(call.body)["max_tokens"] == 16_384
+    assert body_of(call)["max_tokens"] == 16_384
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,15 @@ async def test_packed_bodies_work_both_ways(provider, tidegate, encoding):
     assert "content-encoding" not in sim.calls[0].headers
 
 
+@pytest.mark.parametrize("model", ["main", "sim"])
+async def test_a_long_body_arrives_as_it_came_but_for_its_model(provider, tidegate, model):
+    sim = await provider()
+    proxy = await tidegate(sim, routes={model: ["a/sim"]})
+    call = {"first": "\0", "messages": [{"role": "user", "content": "é\0 " * 40_000}], "model": model}
+    assert (await proxy.post("/v1/chat/completions", json=call)).status == 200
+    assert list(sim.calls[0].body.items()) == list((call | {"model": "sim"}).items())
+
+
 async def test_brotli_is_refused_by_name(provider, tidegate):
     proxy = await tidegate(await provider())
     answer = await proxy.post("/v1/chat/completions", data=CALL, headers={"content-encoding": "br"})

@@ -250,6 +250,20 @@ async def test_queued_bodies_are_bounded(provider, tidegate):
     assert (await proxy.ask(pad="x" * 70_000)).status == 200
 
 
+async def test_the_number_of_calls_is_bounded(provider, tidegate):
+    sim = await provider()
+    sim.script(*[Break("silence", "headers")] * 2)
+    proxy = await tidegate(sim, bounds={"calls": 2})
+    holders = [asyncio.create_task(proxy.ask()) for _ in range(2)]
+    await until(lambda: len(sim.calls) == 2)
+    refused = await proxy.ask()
+    assert (refused.status, "`bounds.calls`" in refused.error["message"]) == (503, True)
+    for holder in holders:
+        holder.cancel()
+    await until(lambda: not proxy.service.calls)
+    assert (await proxy.ask()).status == 200
+
+
 async def test_invented_names_are_bounded(provider, tidegate):
     proxy = await tidegate(await provider(), bounds={"names": 3}, jobs={"known": {}})
     assert [(await proxy.ask(f"a/m{n}")).status for n in range(5)] == [200] * 3 + [400] * 2

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from proxy.core.wire import Wire
 from proxy.dialects.answers import read_reply
-from proxy.dialects.base import Answer, Api, Garbled, Malformed, Request, Stream, Uncarriable
+from proxy.dialects.base import Answer, Api, Garbled, Malformed, Pieces, Request, Stream, Uncarriable
 from proxy.dialects.jsontext import Fields, present, raw
 from proxy.dialects.shapes import untranslatable
 from proxy.dialects.streams import ChatStream, MessagesStream
@@ -32,7 +32,7 @@ class Translated(Struct):
     model: str
     tools: Tools
     path: str
-    body: bytes
+    pieces: Pieces
     translated: bool = True
 
     def _voice(self, request: Request) -> Voice:
