@@ -177,7 +177,7 @@ function jobs({ jobs, usage, now }) {
       [
         h("b", job.name),
         h("small", { title: job.schedule }, present(plan).join(" · ")),
-        why && h("small.bad.why", { title: why }, why),
+        why && h("small.bad.why", { title: why }, withLocalTimes(why, now)),
       ],
       last && pill(last.outcome, HEALTH_TONES[last.health]),
       last && h("span.slots", job.recent.slice(0, FIRST_ROWS).reverse().map(mark)),

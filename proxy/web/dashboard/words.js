@@ -34,6 +34,8 @@ function clock(stamp, now) {
   return date.toLocaleString(undefined, { ...day, hour: "2-digit", minute: "2-digit" });
 }
 
+const withLocalTimes = (text, now) => text.replace(/\d{4}-\d\d-\d\dT[\d:]{8}Z/g, (stamp) => clock(stamp, now));
+
 function placeName({ owner, scope, key, key_id }) {
   if (scope === "job" || scope === "client") return `${scope} ${owner}`;
   if (key === "caller") return `${owner} · caller ${key_id.slice(0, 6)}`;
