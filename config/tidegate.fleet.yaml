@@ -74,7 +74,7 @@ routes:
 retry: {attempts: 4, base: 1s, cap: 30s, jitter: full, max_wait: 4m}
 hold: {enabled: true, evict_after: 30m, slack: 60s, max: 24h, recheck: 1h, settle: 30s}
 timeouts: {connect: 5s, first_token: 4m, idle: 4m, reply: 9m, total: 1h}
-bounds: {body: 64MiB, queued: 512MiB, names: 1000, drain: 30s}
+bounds: {body: 64MiB, queued: 512MiB, calls: 20k, names: 1000, drain: 30s}
 
 jobs:
   morning-briefing:

@@ -84,8 +84,11 @@ async def _run(config: Config, listener: socket.socket, supervisor: int | None) 
 
 
 def _greet(config: Config, listener: socket.socket) -> None:
-    url = f"http://{Address(config.host, listener.getsockname()[1])}"
+    port = listener.getsockname()[1]
+    url = f"http://{Address(config.host, port)}"
     source = config.path or "no configuration file"
     log.info("listening on %s (%s)", url, source, extra={"fields": {"url": url}})
     log.info("providers: %s", ", ".join(config.providers) or "none")
+    if config.host in ("0.0.0.0", "::"):  # no address to call
+        url = f"http://127.0.0.1:{port}"
     log.info("set OPENAI_BASE_URL=%s/v1 or ANTHROPIC_BASE_URL=%s; watch %s/dashboard", url, url, url)
