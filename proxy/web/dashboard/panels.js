@@ -70,7 +70,7 @@ function verdict({ routes, targets, holds, waiting_calls, jobs, limits, now }) {
   // A short pause has no hold's card to say when it ends.
   const back = shut.map(({ resets_at }) => resets_at).filter((at) => at > now).sort()[0];
   const details = [
-    holds.length ? plural(holds.length, "hold") : back ? `Back ${relative(back, now)}` : "No holds",
+    holds.length ? plural(holds.length, "hold") : back ? `Back ${coming(back, now)}` : "No holds",
     waiting_calls ? `${plural(waiting_calls, "call")} waiting` : "nobody is waiting",
     targets.length && `${count(targets.length - shut.length)} of ${plural(targets.length, "target")} taking calls`,
     low && `${plural(low, "quota")} nearly spent`,
@@ -84,7 +84,7 @@ function holdCard(hold, now) {
   const detour = ({ route, target }) =>
     h("span", `${route} → `, target ? h("b", target) : h("span.bad", "nowhere to go"));
   const trialDue = hold.next_trial_at && hold.next_trial_at <= now;
-  const trial = trialDue ? "the next call is a trial" : hold.next_trial_at && `rechecked ${relative(hold.next_trial_at, now)}`;
+  const trial = trialDue ? "the next call is a trial" : hold.next_trial_at && `rechecked ${coming(hold.next_trial_at, now)}`;
   const ends = hold.resets_at > now;
   const facts = [hold.jobs.length && `affects ${hold.jobs.join(", ")}`, `began ${relative(hold.since, now)}`, ends && trial];
   return h(
@@ -98,7 +98,7 @@ function holdCard(hold, now) {
     ),
     h(
       "div.until",
-      h("strong", ends ? `back ${relative(hold.resets_at, now)}` : hold.resets_at ? "reset has passed" : "no known end"),
+      h("strong", ends ? `back ${coming(hold.resets_at, now)}` : hold.resets_at ? "reset has passed" : "no known end"),
       h("small", ends ? clock(hold.resets_at, now) : trial),
     ),
     h("button", { type: "button", "data-release": hold.owner, "aria-label": `Release ${hold.owner}` }, "Release"),
@@ -133,7 +133,7 @@ function routes(status) {
 function targets({ targets, now }) {
   const row = (target) => {
     const open = target.keys.filter((key) => !isShut(key)).length;
-    const back = isShut(target) && target.resets_at && `back ${relative(target.resets_at, now)}`;
+    const back = isShut(target) && target.resets_at && `back ${coming(target.resets_at, now)}`;
     const notes = [
       back,
       target.cause !== "block" && target.reason?.replace(`${target.name} is `, ""),
@@ -171,7 +171,7 @@ function jobs({ jobs, usage, now }) {
     }
     const [last, { calls, refused, tokens, usd }] = [job.recent[0], job.spend.today];
     const rank = job.priority !== "normal" && `${job.priority} priority`;
-    const plan = [job.route, rank, job.next_slot && `next ${relative(job.next_slot, now)}`];
+    const plan = [job.route, rank, job.next_slot && `next ${coming(job.next_slot, now)}`];
     const why = isTroubled(job) && (last.reason ?? (last.exit_status && `exit status ${last.exit_status}`));
     return [
       [
@@ -213,8 +213,8 @@ function gaugeItem(gauge, now) {
   const amounts = `${format(Math.max(0, gauge.amount - gauge.used))} of ${format(gauge.amount)}${unit}`;
   const what = meter === "plan" ? `the plan's ${period} window` : amounts + (period ? ` / ${period}` : "");
   const outlook = gauge.runs_out_at
-    ? h("span.warn", `runs out ${relative(gauge.runs_out_at, now)}`)
-    : long && gauge.resets_at && h("span", `full ${relative(gauge.resets_at, now)}`);
+    ? h("span.warn", `runs out ${coming(gauge.runs_out_at, now)}`)
+    : long && gauge.resets_at && h("span", `full ${coming(gauge.resets_at, now)}`);
   return h(
     "div.item",
     h("div.pair", h("span", placeName(gauge)), h("b", `${Math.floor(gauge.left * 100)}%`)),

@@ -27,6 +27,8 @@ function relative(stamp, now) {
   return ahead > 0 ? `in ${span(ahead)}` : ahead < 0 ? `${span(-ahead)} ago` : "just now";
 }
 
+const coming = (stamp, now) => `in ${span(Math.max(1, seconds(stamp) - seconds(now)))}`;
+
 function clock(stamp, now) {
   const date = new Date(stamp);
   const today = date.toDateString() === new Date(now).toDateString();
