@@ -26,6 +26,10 @@ class Path(Struct, frozen=True):
     target: Gate
     provider: Gate
 
+    @property
+    def gates(self) -> tuple[Gate, ...]:
+        return self.model, self.key, self.target, self.provider
+
 
 class Ticket(Struct):
     """An admitted call. It must be settled exactly once."""
@@ -47,6 +51,14 @@ class Ticket(Struct):
 
 def gates_of(path: Path, budgets: tuple[Gate, ...]) -> tuple[Gate, ...]:
     return (path.model, path.key, path.target, path.provider, *budgets)
+
+
+def trial_is_due(records: Records, gates: tuple[Gate, ...], now: float) -> bool:
+    for gate in gates:
+        quota = records.read(gate.name, Quota)
+        if quota and quota.block and quota.block.until <= now:
+            return True
+    return False
 
 
 def best_path(

@@ -14,6 +14,7 @@ class Prospect(Struct):
     obstacle: Obstacle | None
     backoff: float = 0.0  # what is left of the call's own pause before a retry there
     demoted: bool = False  # it has had its attempts, unless nothing else is ready
+    home: bool = False  # it issued the call's reasoning, and is worth any pause
 
     @property
     def ready(self) -> bool:
@@ -41,7 +42,10 @@ def choose(prospects: Sequence[Prospect], patience: float, time_left: float) -> 
     """The first target that can take the call within `patience`; else all that might, to race; else none."""
     possible = [index for index, prospect in enumerate(prospects) if prospect.is_possible(time_left)]
     for index in possible:
-        if not prospects[index].demoted and prospects[index].is_worth(min(patience, time_left)):
+        prospect = prospects[index]
+        if not prospect.demoted and prospect.is_worth(
+            time_left if prospect.home else min(patience, time_left)
+        ):
             return [index]
     ready = [index for index in possible if prospects[index].ready]
     return ready[:1] or possible

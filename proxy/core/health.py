@@ -34,6 +34,7 @@ class Observe(Struct):
     job: str | None = None
     proves_key: bool = True  # false for a listing or a token count, which pass on a spent account
     is_probe: bool = False  # its success ends a hold, but only real work ends the incident
+    whole: bool = True  # false at a stream's first output; `Finished` tells of its end
 
     def apply(self, records: Records, now: float) -> None:
         ticket, verdict = self.ticket, self.verdict
@@ -75,13 +76,13 @@ class Observe(Struct):
             if gate is path.key and not self.proves_key:
                 continue
             quota = records.edit(gate.name, Quota)
-            quota.failures = 0
             if quota.block and gate in ticket.trials and ticket.at >= quota.block.since:
-                quota.block, quota.cleared_at, quota.unproven = None, now, True
+                quota.block, quota.failures, quota.cleared_at, quota.unproven = None, 0, now, True
                 records.urgent = True
-            if not quota.block and quota.unproven and not self.is_probe:
-                quota.unproven = False
-                close_incident(records, gate.name, self.hold.settle, now)
+            if self.is_probe:
+                quota.failures = 0
+            elif self.whole or gate is not path.target:  # else streams that all break would be no outage
+                Finished(gate, self.hold).apply(records, now)
 
     def _shut(self, quota: Quota, wait: float, now: float) -> None:
         until = now + wait + min(wait, 1.0) * self.chance / 10
@@ -96,7 +97,8 @@ class Observe(Struct):
         if self.ticket.at < quota.cleared_at:
             return
         quota.failures += 1
-        if quota.block is None and (quota.failures >= FAILURES_TO_DOWN or wait >= SHORTEST_HOLD):
+        unblocked = quota.block is None or (quota.block.kind == "manual" and quota.block.until <= now)
+        if unblocked and (quota.failures >= FAILURES_TO_DOWN or wait >= SHORTEST_HOLD):
             quota.block = Block("outage", self.verdict.reason, now, now + self.retry.base)
             self._announce(records, gate, quota.block, now)
         if quota.block and quota.block.kind == "outage" and wait >= SHORTEST_HOLD:
@@ -153,6 +155,20 @@ class Observe(Struct):
             whole_key=gate is path.key,
         )
         open_incident(records, gate.name, notice, now)
+
+
+class Finished(Struct):
+    """Real work has passed this gate."""
+
+    gate: Gate
+    hold: HoldPolicy
+
+    def apply(self, records: Records, now: float) -> None:
+        quota = records.edit(self.gate.name, Quota)
+        quota.failures = 0
+        if quota.unproven and not quota.block:
+            quota.unproven = False
+            close_incident(records, self.gate.name, self.hold.settle, now)
 
 
 class Heard(Struct):

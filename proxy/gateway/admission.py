@@ -6,9 +6,9 @@ from collections import Counter
 
 from proxy.core.admit import Admit, Settle, Ticket, best_path
 from proxy.core.choice import Prospect, choose
-from proxy.core.obstacles import Asker, Obstacle
+from proxy.core.obstacles import Obstacle
 from proxy.gateway.call import Call, Leg
-from proxy.gateway.directory import Keyring
+from proxy.gateway.directory import Directory, Keyring
 from proxy.gateway.lane import Grant, Lane, Waiter, asker_of, flow_of, keep_to, paths_of
 from proxy.store.base import Store
 
@@ -16,23 +16,22 @@ RETHINK_EVERY = 5.0  # while a call has targets that it is not queued for
 OVERTIME = 1.0  # that a call past its deadline gets to reach a target that is ready
 
 
-class Interrupted(Exception):
-    """The proxy is reloading or stopping, and every waiter must start its wait again."""
-
-
 class Admission:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, directory: Directory) -> None:
         self._store = store
+        self._directory: Directory | None = directory
         self._lanes: dict[Keyring, Lane] = {}
         self._waiters: dict[Waiter, None] = {}  # in order of arrival
 
     async def acquire(self, call: Call) -> Grant | None:
+        """None if no ticket can come in time, or if the call was planned by a directory that has gone."""
         leg = call.legs[0]
-        if not leg.attempts and leg.keyring not in self._lanes and call.can_carry(leg):
+        is_next = not leg.attempts and leg.keyring not in self._lanes
+        if is_next and call.directory is self._directory and call.can_carry(leg):
             result = await self.try_now(call, leg)
             if isinstance(result, Ticket):
                 return leg, result
-        return await self._wait(call)
+        return await self._wait(call) if call.directory is self._directory else None
 
     async def try_now(self, call: Call, leg: Leg) -> Ticket | Obstacle:
         admit = Admit(paths_of(leg.keyring, self._store), call.budgets, asker_of(call, leg))
@@ -107,14 +106,14 @@ class Admission:
         asker = asker_of(call, leg, waiter.since if waiter else math.inf, lane.claimant if lane else "")
         if lane and not (waiter and lane in waiter.places):
             asker.ahead = lane.queue.ahead_of(flow_of(call))
-        leg.obstacle = self.obstacle(call, leg, asker)
-        return Prospect(leg.obstacle, max(0.0, leg.not_before - now), leg.demoted)
+        paths = paths_of(leg.keyring, self._store)
+        leg.obstacle = best_path(self._store.view, paths, call.budgets, asker, now)[1]
+        return Prospect(leg.obstacle, max(0.0, leg.not_before - now), leg.demoted, leg.home)
 
-    def obstacle(self, call: Call, leg: Leg, asker: Asker) -> Obstacle | None:
-        store = self._store
-        return best_path(store.view, paths_of(leg.keyring, store), call.budgets, asker, store.now())[1]
-
-    def another_is_ready(self, call: Call, current: Leg) -> bool:
+    def can_move(self, call: Call, current: Leg) -> bool:
+        """Whether another target would take the call now, were this one abandoned."""
+        if call.request.creates:
+            return False
         others = (leg for leg in call.legs if leg.keyring.desk is not current.keyring.desk and not leg.closed)
         return any(self.prospect(call, leg).ready and call.can_carry(leg) for leg in others)
 
@@ -126,11 +125,13 @@ class Admission:
     def _retire(self, lane: Lane) -> None:
         del self._lanes[lane.keyring]
 
-    def interrupt(self) -> None:
+    def follow(self, directory: Directory | None) -> None:
+        """From now on admits only the calls that this directory planned. Every waiter is sent back."""
+        self._directory = directory
         for waiter in self._waiters:
             waiter.leave()
             if not waiter.fate.done():
-                waiter.fate.set_exception(Interrupted())
+                waiter.fate.set_result(None)
 
     def depths(self) -> Counter[str]:
         """How many calls are queued for each target."""

@@ -4,20 +4,25 @@ import asyncio
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from io import BytesIO
 
+from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from proxy.core.admit import Settle, Ticket
-from proxy.core.health import Observe
+from proxy.core.health import Finished, Observe
+from proxy.core.quota import Quota
 from proxy.core.usage import Usage
 from proxy.core.verdict import OK, PlanReading, Reading, Verdict
 from proxy.dialects.base import Exchange, Stream
 from proxy.dialects.errors import recast_error
+from proxy.dialects.history import BYTES_PER_TOKEN
 from proxy.gateway.call import Call, Leg, owner_name
 from proxy.gateway.context import Reply
-from proxy.gateway.headers import add_own_credentials, blank, call_headers, reply_headers, secrets_among
+from proxy.gateway.headers import add_own_credentials, call_headers, reply_headers, stamped
 from proxy.gateway.mouth import Mouth
+from proxy.gateway.redaction import blank, cut_at_prompt, secrets_among
 from proxy.gateway.upstream import Fault, Response, Upstream
 from proxy.gateway.watchdog import Silence, Watchdog
 from proxy.providers.judge import judge
@@ -29,7 +34,7 @@ ERROR_TIMEOUT = 2.0
 TRAILER_TIMEOUT = 5.0  # for usage and `[DONE]` to follow a real finish
 AMPLE_FOR = 0.02  # a limit that is hardly touched is not spent in this time
 LOOP_DETECTED = 508
-BYTES_PER_TOKEN = 4
+NO_STREAM = "it answered a streaming call with no stream"
 
 
 class Attempt:
@@ -37,7 +42,7 @@ class Attempt:
 
     __slots__ = (
         *("_readings", "_store", "_stream", "_usage", "call", "leg", "mouth", "out_of_time", "ours"),
-        *("processed", "reply", "sent", "silent", "ticket", "verdict"),
+        *("delivered", "processed", "reply", "sent", "silent", "ticket", "verdict"),
     )
 
     def __init__(self, call: Call, leg: Leg, ticket: Ticket, mouth: Mouth, store: Store) -> None:
@@ -48,14 +53,17 @@ class Attempt:
         self._usage: Usage | None = None
         self.verdict: Verdict | None = None
         self.reply: Reply | None = None
-        self.sent = False
+        self.sent = self.delivered = False
         self.processed = True  # the provider may have acted on it
         self.silent = self.out_of_time = self.ours = False
 
-    async def run(self, upstream: Upstream, has_choice: Callable[[], bool]) -> Verdict:
-        call = self.call
+    async def run(self, upstream: Upstream, can_move: Callable[[Call, Leg], bool]) -> Verdict:
+        call, leg = self.call, self.leg
+        call.report.target = leg.keyring.desk.label
+        if not leg.attempts:
+            leg.keyring.desk.allowance.earn()
+        spent, has_choice = self._store.now() - call.began - call.report.waited, partial(can_move, call, leg)
         try:
-            spent = self._store.now() - call.began - call.report.waited
             try:
                 with Watchdog(call.route.timeouts, call.request.stream, spent, has_choice) as watchdog:
                     verdict = await self._exchange(upstream, watchdog)
@@ -66,7 +74,7 @@ class Attempt:
             except Silence as silence:
                 self.silent, self.out_of_time = True, silence.total
                 verdict = Verdict("overloaded", None, "model", str(silence), "timeout")
-            self.verdict = verdict
+            self.verdict, self.delivered = verdict, verdict is OK
             if verdict is not OK and not self.ours:
                 await self._store.apply(self._observation(verdict))
             return verdict
@@ -117,14 +125,16 @@ class Attempt:
         request, most = self.call.request, self.call.directory.config.bounds.body
         body = await _read_up_to(response, most, BytesIO())
         if len(body) > most:
+            self._note_usage(None, len(body) // BYTES_PER_TOKEN)
             return Verdict("too_large", reason=f"its reply is longer than `bounds.body` ({most} bytes)")
         answer = exchange.answer(body)
         if answer.error is not None:
+            self._usage = answer.usage  # an answer that cannot be used is billed all the same
             return self._judge(response, answer.error, exchange)
-        if request.stream and request.api != "other":
-            raise Fault("it answered a streaming call with no stream")
-        self._store.post(self._observation(OK))
         self._note_usage(answer.usage, len(body) // BYTES_PER_TOKEN)
+        if request.stream and not (request.api == "other" and self.mouth.leave_events()):
+            raise Fault(NO_STREAM)
+        self._store.post(self._observation(OK))
         if answer.issued:
             await self._pin(answer.issued)
         self.reply = Reply(response.status, self._headers(response), answer.body)
@@ -141,6 +151,7 @@ class Attempt:
         while not ended:
             if stream.finished:
                 trailer_ends = trailer_ends or clock() + TRAILER_TIMEOUT
+                watchdog.excused = True
                 chunk = await _read_trailer(response, trailer_ends)
             else:
                 chunk = await response.read()
@@ -150,7 +161,7 @@ class Attempt:
             progress = stream.outputs != outputs or stream.finished
             if progress and watchdog.heard_at is None and not failed:
                 watchdog.first_output()
-                self._store.post(self._observation(OK))
+                self._store.post(self._observation(OK, whole=False))
             if not mouth.answering:
                 held.append(events)
                 room -= len(events)
@@ -163,11 +174,11 @@ class Attempt:
                 if len(stream.issued) > pinned:
                     await self._pin(stream.issued[pinned:])
                     pinned = len(stream.issued)
-                watchdog.writing = True
+                watchdog.excused = True
                 await mouth.say(events)
-                watchdog.writing = False
+                watchdog.excused = False
             if progress:
-                outputs, watchdog.heard_at = stream.outputs, clock()
+                outputs, watchdog.heard_at, self.delivered = stream.outputs, clock(), stream.finished
             if failed:
                 if stream.error is None:
                     raise Fault("the stream ended before the answer did")
@@ -179,14 +190,15 @@ class Attempt:
         """Audio, a file's content and the like, which can be of any size."""
         mouth, clock = self.mouth, asyncio.get_running_loop().time
         chunk = await response.read()
-        mouth.hush()
+        if not mouth.leave_events():
+            raise Fault(NO_STREAM)
         watchdog.first_output()
-        self._store.post(self._observation(OK))
+        self._store.post(self._observation(OK, whole=False))
         await mouth.start(response.status, self._headers(response))
         while chunk:
-            watchdog.writing = True
+            watchdog.excused = True
             await mouth.say(chunk)
-            watchdog.writing, watchdog.heard_at = False, clock()
+            watchdog.excused, watchdog.heard_at = False, clock()
             chunk = await response.read()
         self._note_usage(None, 0)
         return OK
@@ -198,14 +210,14 @@ class Attempt:
         verdict = judge(
             status, response.headers, body[:LONGEST_ERROR], self._store.now(), provider.preset, provider.rules
         )
-        if verdict.kind == "ok":
-            verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
+        if verdict.kind == "overloaded" and status != LOOP_DETECTED:
+            return replace(verdict, reason=cut_at_prompt(verdict.reason, call.request))
         callers_own = verdict.kind == "unauthorized" and keyring.callers
         # A path that is merely relayed may not exist there, or be closed to a key that is fine.
         unknown_path = call.request.api in ("other", "count_tokens") and (
             verdict.kind == "model_missing" or (verdict.kind == "unauthorized" and not call.request.generates)
         )
-        if callers_own or unknown_path or status == LOOP_DETECTED:
+        if verdict.kind == "ok" or callers_own or unknown_path or status == LOOP_DETECTED:
             verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
         if verdict.kind in ("bad_request", "too_large"):
             headers = self._headers(response)
@@ -226,12 +238,9 @@ class Attempt:
         return keyring.desk.secrets
 
     def _headers(self, response: Response, *, streamed: bool = False) -> CIMultiDict[str]:
-        headers = reply_headers(response.headers, self._secrets())
         report = self.call.report
+        headers = stamped(reply_headers(response.headers, self._secrets()), report, len(report.verdicts) + 1)
         headers["x-tidegate-target"] = self.leg.keyring.desk.header_label
-        headers["x-tidegate-attempts"] = str(len(report.verdicts) + 1)
-        headers["x-tidegate-waited-ms"] = str(round(report.waited * 1000))
-        headers["x-tidegate-request-id"] = report.id
         if streamed:
             headers["content-type"] = "text/event-stream; charset=utf-8"
             headers["x-accel-buffering"] = "no"
@@ -240,12 +249,14 @@ class Attempt:
             headers["content-security-policy"] = "sandbox"
         return headers
 
-    def _observation(self, verdict: Verdict) -> Observe:
+    def _observation(self, verdict: Verdict, *, whole: bool = True) -> Observe:
         call, readings, self._readings = self.call, self._readings, []
         chance = 0.0 if verdict is OK else random.random()
         hold, retry, job = call.directory.config.hold, call.route.retry, call.caller.job_name
         proves_key = bool(self.leg.keyring.desk.model)
-        return Observe(self.ticket, verdict, readings, hold, retry, chance, job, proves_key, call.is_probe)
+        return Observe(
+            self.ticket, verdict, readings, hold, retry, chance, job, proves_key, call.is_probe, whole
+        )
 
     async def _pin(self, names: list[str] | tuple[str, ...]) -> None:
         await self._store.pin(names, owner_name(self.leg.keyring.desk.provider.name, self.ticket.path.key_id))
@@ -260,21 +271,32 @@ class Attempt:
             desk.estimator.correct(call.request.input_tokens, reported)
 
     def _settle(self) -> None:
-        demand, usage, stream = self.ticket.demand, self._usage, self._stream
-        if usage is None and stream is not None and stream.outputs:
-            usage = stream.usage or Usage(demand.input, min(stream.output_estimate(), demand.longest))
-        elif (
-            usage is None
-            and self.sent
-            and (self.verdict is None or self.verdict.rule in ("network", "timeout"))
-        ):
-            usage = Usage(demand.input, demand.output)  # it was cut short, and the provider may have gone on
+        report, price, usage = self.call.report, self.ticket.demand.price, self._usage or self._usage_if_cut()
         self._store.post(Settle(self.ticket, usage, self.sent))
         if usage:
-            report = self.call.report
             report.input_tokens += usage.input
             report.output_tokens += usage.output
-            report.usd += demand.price.of(usage) if demand.price else 0.0
+            report.usd += price.of(usage) if price else 0.0
+        if self.delivered:
+            report.verdicts += ((self.leg.keyring.desk.label, "ok"),)
+            if self.reply is None:
+                self._note_whole_stream()
+        elif self.verdict and not self.ours:
+            report.verdicts += ((self.leg.keyring.desk.label, self.verdict.kind),)
+
+    def _usage_if_cut(self) -> Usage | None:
+        demand, stream = self.ticket.demand, self._stream
+        if stream and (stream.outputs or stream.usage):
+            return stream.usage or Usage(demand.input, min(stream.output_estimate(), demand.longest))
+        if self.sent and (self.verdict is None or self.verdict.rule in ("network", "timeout")):
+            return Usage(demand.input, demand.output)  # the provider may have gone on
+        return None
+
+    def _note_whole_stream(self) -> None:
+        gate = self.ticket.path.target
+        quota = self._store.view.read(gate.name, Quota)
+        if quota and (quota.failures or quota.unproven):
+            self._store.post(Finished(gate, self.call.directory.config.hold))
 
 
 async def _read_up_to(response: Response, most: int, body: BytesIO) -> bytes:

@@ -1,8 +1,7 @@
 """One call's progress: its time, and what it has met at each target."""
 
-import math
-
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.config.model import Route
 from proxy.core.demand import Demand, Gate
@@ -57,9 +56,17 @@ class Call(Struct, eq=False):
         # Past its timeout an SDK would send the call again, and both would be paid for.
         return allowed if self.request.stream else min(allowed, caller.sdk_timeout / 2)
 
-    @property
-    def patience(self) -> float:
-        return math.inf if self.legs[0].home and not self.legs[0].closed else self.route.fallback_after
+    def adopt(self, new: "Call") -> None:
+        """Takes over a newer plan of itself, and keeps what it has met at each target."""
+        tried = {(leg.keyring.desk.label, leg.home): leg for leg in self.legs if leg.attempts}
+        self.directory, self.route, self.budgets, self.legs = new.directory, new.route, new.budgets, []
+        for leg in new.legs:
+            before = tried.get((leg.keyring.desk.label, leg.home))
+            if before and not leg.closed:
+                leg = replace(
+                    before, keyring=leg.keyring, is_first=leg.is_first, carries=False, exchange=None
+                )
+            self.legs.append(leg)
 
     def demand(self, leg: Leg) -> Demand:
         request, desk = self.request, leg.keyring.desk
@@ -105,6 +112,18 @@ class Call(Struct, eq=False):
             output_cap=cap,
             max_output=desk.settings.max_output,
         )
+
+
+def new_report(request: Request, caller: Caller) -> CallReport:
+    client = caller.client.name if caller.client else None
+    return CallReport(
+        id=caller.id,
+        api=request.api,
+        job=caller.job_name,
+        run=caller.run,
+        client=client,
+        stream=request.stream,
+    )
 
 
 def owner_name(provider: str, key_id: str) -> str:

@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 
 from proxy.config.model import Client, Job
 from proxy.core.wire import Dialect
+from proxy.dialects.errors import error_body
 
 
 class Caller(Struct, kw_only=True):
@@ -18,6 +19,7 @@ class Caller(Struct, kw_only=True):
     query: str = ""  # still percent-encoded
     credential: str | None = None  # its own key for a provider, never a client's key
     client: Client | None = None
+    client_keys: tuple[str, ...] = ()  # every one that it brought
     job_name: str | None = None
     job: Job | None = None  # if that name is configured
     run: str | None = None
@@ -59,3 +61,10 @@ class Rejected(Exception):
     def logged(self) -> str:
         """Only a message about the proxy itself is sure to quote nothing of the call."""
         return str(self) if self.status == 503 else self.code
+
+    def reply(self, dialect: Dialect, call_id: str) -> Reply:
+        headers = CIMultiDict({"content-type": "application/json", "x-tidegate-request-id": call_id})
+        headers["x-should-retry"] = "false"
+        if self.status == 503:
+            headers.update({"x-should-retry": "true", "retry-after": "1"})
+        return Reply(self.status, headers, error_body(dialect, self.status, self.code, str(self)))

@@ -19,7 +19,7 @@ from proxy.core.retry import Allowance
 from proxy.core.roster import Roster, RosterFull
 from proxy.core.usage import Price
 from proxy.gateway.context import Caller, Rejected
-from proxy.gateway.headers import provider_headers, secrets_among
+from proxy.gateway.headers import provider_headers, provider_secrets
 
 LONGEST_MODEL_NAME = 256
 # Calls that name no model, and token counts, have limits of their own at the provider.
@@ -34,7 +34,7 @@ class Desk:
         self.model = model
         self.label = f"{provider.name}/{model}" if model else provider.name
         self.header_label = quote(self.label, safe=string.punctuation)
-        self.secrets = secrets_among(*(key.secret for key in provider.keys), *provider.headers.values())
+        self.secrets = provider_secrets(provider)
         self.settings = provider.models.get(model) or Model()
         self.estimator = Estimator()
         self.allowance = Allowance()

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from multidict import CIMultiDict
 
 from proxy.config.model import Key, Provider
+from proxy.core.events import CallReport
 from proxy.gateway.context import Caller
+from proxy.gateway.redaction import secrets_among
 
 # Names this process in `Via`, so that a call that comes round again is known.
 HOP = f"1.1 tidegate-{secrets.token_hex(4)}"
 ANTHROPIC_VERSION = "2023-06-01"
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
-SHORTEST_SECRET = 8  # shorter ones are placeholders, and blanking them would garble ordinary words
 
 # A list of what may pass, since any other header could hold a secret that is not for this provider.
 _ALWAYS = frozenset(
@@ -42,10 +43,21 @@ def provider_headers(provider: Provider, key: Key | None) -> CIMultiDict[str]:
     if provider.wire.dialect == "anthropic":
         headers["anthropic-version"] = ANTHROPIC_VERSION
     if key and key.secret:
-        bearer = provider.key_header == "authorization"
-        headers[provider.key_header] = f"Bearer {key.secret}" if bearer else key.secret
+        _add_key(headers, provider, key.secret)
     headers.update(provider.headers)
     return headers
+
+
+def _add_key(headers: CIMultiDict[str], provider: Provider, secret: str) -> None:
+    headers[provider.key_header] = f"Bearer {secret}" if provider.key_header == "authorization" else secret
+
+
+def provider_secrets(provider: Provider) -> tuple[str, ...]:
+    """Its keys, and the value of each configured header that is not known to be harmless."""
+    harmless = _UNTRANSLATED | {"content-type"}
+    values = [value for name, value in provider.headers.items() if name.lower() not in harmless]
+    tokens = [value.removeprefix("Bearer ").removeprefix("Basic ") for value in values]
+    return secrets_among(*(key.secret for key in provider.keys), *tokens)
 
 
 def call_headers(fixed: CIMultiDict[str], caller: Caller, translated: bool) -> CIMultiDict[str]:
@@ -65,16 +77,16 @@ def add_own_credentials(
     headers: CIMultiDict[str], caller: Caller, provider: Provider, translated: bool
 ) -> None:
     """A caller that pays for itself is passed on as it came: subscriptions check their client's headers."""
-    client_key = caller.client.key.secret if caller.client else None
     if not translated:
         for name, value in caller.headers.items():
             lower = name.lower()
-            ours = lower.startswith(("x-tidegate-", "proxy-")) or (client_key and client_key in value)
+            ours = lower.startswith(("x-tidegate-", "proxy-")) or any(
+                key in value for key in caller.client_keys
+            )
             if not ours and lower not in _NOT_FOR_PROVIDER and name not in headers and value.isascii():
                 headers[name] = value
     if not any(name in headers for name in CREDENTIALS):
-        bearer = provider.key_header == "authorization"
-        headers[provider.key_header] = f"Bearer {caller.credential}" if bearer else caller.credential or ""
+        _add_key(headers, provider, caller.credential or "")
 
 
 def reply_headers(received: Mapping[str, str], secrets: tuple[str, ...]) -> CIMultiDict[str]:
@@ -88,13 +100,8 @@ def reply_headers(received: Mapping[str, str], secrets: tuple[str, ...]) -> CIMu
     return headers
 
 
-def secrets_among(*texts: str | None) -> tuple[str, ...]:
-    return tuple(text for text in texts if text and len(text) >= SHORTEST_SECRET)
-
-
-def blank(text: bytes, secrets: tuple[str, ...]) -> bytes:
-    """Some providers quote the key in an error."""
-    for secret in secrets:
-        for form in {secret, secret.replace("/", "\\/")}:
-            text = text.replace(form.encode(), b"[key]")
-    return text
+def stamped(headers: CIMultiDict[str], report: CallReport, attempts: int) -> CIMultiDict[str]:
+    headers["x-tidegate-attempts"] = str(attempts)
+    headers["x-tidegate-waited-ms"] = str(round(report.waited * 1000))
+    headers["x-tidegate-request-id"] = report.id
+    return headers

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from proxy.core.admit import Admit, AdmitInTurn, Path, Settle, Ticket, Withdraw, is_claimed
+from proxy.core.admit import Admit, AdmitInTurn, Path, Settle, Ticket, Withdraw, is_claimed, trial_is_due
 from proxy.core.demand import Demand
 from proxy.core.obstacles import QUEUEING, Asker, Obstacle
 from proxy.core.queue import FairQueue, FlowKey
-from proxy.core.quota import Quota
 from proxy.gateway.call import Call, Leg
 from proxy.gateway.directory import Keyring
 from proxy.store.base import Store
@@ -32,7 +31,7 @@ class Waiter:
         self.since = now
         waited = call.report.waited
         self.deadline = min(now + call.max_wait - waited, call.caller.slot_ends)
-        self.impatient_at = now + call.patience - waited
+        self.impatient_at = now + call.route.fallback_after - waited
         self.fate: asyncio.Future[Grant | None] = asyncio.get_running_loop().create_future()
         self.places: dict[Lane, Leg] = {}
         self.timer: asyncio.TimerHandle | None = None
@@ -70,10 +69,8 @@ def paths_of(keyring: Keyring, store: Store) -> tuple[Path, ...]:
     """The key in use comes first, unless another's trial is due: else that key would never be freed."""
     paths = keyring.paths
     for path in paths[1:]:
-        for gate in (path.key, path.model):
-            quota = store.view.read(gate.name, Quota)
-            if quota and quota.block and quota.block.until <= store.now():
-                return (path, *(other for other in paths if other is not path))
+        if trial_is_due(store.view, (path.key, path.model), store.now()):
+            return (path, *(other for other in paths if other is not path))
     return paths
 
 
@@ -98,9 +95,7 @@ class Lane:
         self._rethink = rethink
         self._done = done
         self._woken = asyncio.Event()
-        self._watched = {
-            gate.name for path in keyring.paths for gate in (path.model, path.key, path.target, path.provider)
-        }
+        self._watched = {gate.name for path in keyring.paths for gate in path.gates}
         self._claimed: str | None = None
         self._reviewed = 0.0
         self._run = 1  # how many calls to ask for next: it grows while all are admitted

@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from proxy.gateway.context import Outlet
 
 LONGEST_SILENCE = 90.0
+SHORTEST_SILENCE = 0.2
 COMMENT_EVERY = 15.0
 LAST_WORDS_TIMEOUT = 5.0
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -25,20 +26,20 @@ NOBODY = _Nobody()  # the outlet of a call that does not stream
 
 
 class Mouth:
-    __slots__ = ("_commenting", "_every", "_outlet", "_spoke", "_timer", "answering", "started")
+    __slots__ = ("_commenting", "_every", "_opaque", "_outlet", "_spoke", "_timer", "answering", "started")
 
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
         self._timer: asyncio.TimerHandle | None = None
         self._commenting: asyncio.Task[None] | None = None
         self._every = COMMENT_EVERY
-        self._spoke = False
+        self._spoke = self._opaque = False
         self.started = False  # the status has gone
         self.answering = False  # so has part of an answer, and no other may follow it
 
     def keep_alive(self, call_id: str, sdk_timeout: float) -> None:
-        silence = min(LONGEST_SILENCE, sdk_timeout / 2)
-        self._every = min(COMMENT_EVERY, silence)
+        silence = min(LONGEST_SILENCE, max(SHORTEST_SILENCE, sdk_timeout / 2))
+        self._every = min(COMMENT_EVERY, silence / 2)  # a tick is skipped after output
         self._timer = asyncio.get_running_loop().call_later(silence, self._tick, call_id)
 
     def _tick(self, call_id: str) -> None:
@@ -59,13 +60,20 @@ class Mouth:
             self.started = True
             await self._outlet.start(status, headers)
 
+    def leave_events(self) -> bool:
+        """For an answer that is no event stream. False if comments have already promised one."""
+        if not self.started:
+            self._opaque = True
+            self.hush()
+        return self._opaque
+
     async def say(self, data: bytes) -> None:
         self._spoke = self.answering = True
         await self._outlet.write(data)
 
-    async def end_with(self, event: bytes | None) -> None:
+    async def end_with(self, event: bytes) -> None:
         """Ends a failed stream with an error event or, where there can be none, a cut connection."""
-        if event is not None:
+        if not self._opaque:
             with suppress(TimeoutError):
                 async with asyncio.timeout(LAST_WORDS_TIMEOUT):
                     return await self._outlet.write(event)

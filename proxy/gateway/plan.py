@@ -13,6 +13,7 @@ from proxy.gateway.directory import NO_MODEL, Desk, Directory
 
 SUBSCRIPTION_TOKEN = "sk-ant-oat"
 MOST_ROUTES_LISTED = 50
+TOKEN_COUNTS = ("messages/count_tokens", "responses/input_tokens")
 _COUNTS_MONEY = attrgetter("counts_money")
 
 
@@ -80,8 +81,8 @@ async def lay_out(call: Call, now: float) -> None:
     call.budgets = directory.budgets(caller)
     targets = call.route.targets if caller.fallback else call.route.targets[:1]
     legs: list[Leg] = []
+    counting = request.path in TOKEN_COUNTS
     for target in targets:
-        counting = request.api == "count_tokens"
         desk = directory.desk(Target(target.provider, NO_MODEL) if counting else target, now)
         if not desk.priced:
             await desk.find_price()

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.config.model import Needs
-from proxy.core.admit import Path, Ticket, best_path
+from proxy.core.admit import Path, Ticket, best_path, trial_is_due
 from proxy.core.demand import Demand
 from proxy.core.events import Wall
 from proxy.core.health import FAILURES_TO_DOWN, Heard
@@ -18,11 +18,11 @@ from proxy.core.wire import Wire
 from proxy.dialects.exchange import probe_body
 from proxy.dialects.request import read_request
 from proxy.gateway.attempt import Attempt
-from proxy.gateway.call import Call, Leg
+from proxy.gateway.call import Call, Leg, new_report
 from proxy.gateway.context import Caller
 from proxy.gateway.directory import Keyring
 from proxy.gateway.lane import paths_of
-from proxy.gateway.loop import Gateway, new_report
+from proxy.gateway.loop import Gateway
 from proxy.gateway.mouth import NOBODY, Mouth
 from proxy.gateway.refusal import Standing, route_standing, walls
 from proxy.gateway.upstream import Fault
@@ -63,7 +63,7 @@ class Preflight:
                 return Readiness(Standing("ready", ""), leg.keyring.desk.label, 0.0)
 
         now = self._store.now()
-        standing = route_standing(call, now)
+        standing = route_standing(call.legs, now)
         obstacles = [(leg.obstacle, leg.keyring.desk.label) for leg in legs if leg.obstacle]
         if all(obstacle.cause == "never" for obstacle, _ in obstacles) and obstacles:
             standing.state = "evicted"
@@ -100,11 +100,7 @@ class Preflight:
         return self._trial_is_due(path) or quota is None or self._store.now() - quota.heard_at > FRESH_FOR
 
     def _trial_is_due(self, path: Path) -> bool:
-        quotas = (
-            self._store.view.read(gate.name, Quota)
-            for gate in (path.model, path.key, path.target, path.provider)
-        )
-        return any(quota and quota.block and quota.block.until <= self._store.now() for quota in quotas)
+        return trial_is_due(self._store.view, path.gates, self._store.now())
 
     def _probe_once(self, call: Call, leg: Leg, path: Path) -> asyncio.Task[None]:
         keyring = leg.keyring
@@ -162,7 +158,7 @@ class Preflight:
         if not isinstance(ticket, Ticket):
             return None
         attempt = Attempt(call, leg, ticket, Mouth(NOBODY), self._store)
-        kind = (await attempt.run(gateway.upstream, lambda: False)).kind
+        kind = (await attempt.run(gateway.upstream, lambda *_: False)).kind
         await self._store.sync()
         return kind
 

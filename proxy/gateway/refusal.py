@@ -10,7 +10,7 @@ from proxy.core.events import Wall
 from proxy.core.limits import timestamp
 from proxy.core.obstacles import QUEUEING
 from proxy.core.quota import State
-from proxy.gateway.call import Call, Leg
+from proxy.gateway.call import Leg
 from proxy.gateway.context import Caller, Rejected
 
 CODES: dict[State, str] = {
@@ -67,10 +67,10 @@ def leg_standing(leg: Leg, now: float) -> Standing:
     return Standing("paused", "its queue is too long")
 
 
-def route_standing(call: Call, now: float, *, quoting: bool = True) -> Standing:
+def route_standing(legs: list[Leg], now: float, *, quoting: bool = True) -> Standing:
     """Without `quoting` it leaves out complaints about the call, which may repeat its prompt."""
     standings, reasons = [], []
-    for leg in call.legs:
+    for leg in legs:
         label = leg.keyring.desk.label
         if fault := own_fault(leg):
             reasons.append(f"{label}: {fault if quoting or not leg.error else 'it rejected the call'}")

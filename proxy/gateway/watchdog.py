@@ -20,7 +20,7 @@ class Silence(Exception):
 class Watchdog:
     __slots__ = (
         *("_cancelling", "_ends", "_first", "_has_choice", "_idle", "_loop", "_silence", "_task", "_timer"),
-        *("_total", "heard_at", "writing"),
+        *("_total", "excused", "heard_at"),
     )
 
     def __init__(
@@ -34,7 +34,7 @@ class Watchdog:
         self._silence: Silence | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.heard_at: float | None = None  # when the last output came
-        self.writing = False  # a slow caller is not the provider's silence
+        self.excused = False  # the caller is slow, or the answer has finished: the provider owes nothing
 
     def __enter__(self) -> "Watchdog":
         task = asyncio.current_task()
@@ -69,7 +69,7 @@ class Watchdog:
                 self._bite(f"no output in {_span(self._first)}")
             else:
                 self._look_at(now + LOOK_AGAIN)
-        elif self.writing:
+        elif self.excused:
             self._look_at(now + self._idle)
         elif now - self.heard_at >= self._idle:
             self._bite(f"the stream was silent for {_span(self._idle)}")

@@ -22,7 +22,12 @@ def read_caller(
 ) -> Caller:
     headers = visit.request.headers
     caller = Caller(
-        id=new_call_id(), dialect=dialect, headers=headers, credential=visit.credential, client=visit.client
+        id=new_call_id(),
+        dialect=dialect,
+        headers=headers,
+        credential=visit.credential,
+        client=visit.client,
+        client_keys=visit.client_keys,
     )
     if job_name := job_name or headers.get("x-tidegate-job"):
         caller.run = run

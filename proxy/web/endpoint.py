@@ -16,6 +16,7 @@ class Visit(Struct):
     request: web.BaseRequest
     client: Client | None = None
     credential: str | None = None  # a key that it brought and that is no client's
+    client_keys: tuple[str, ...] = ()  # those that are
 
     @property
     def is_admin(self) -> bool:

@@ -18,17 +18,12 @@ def identify(service: Service, request: web.BaseRequest) -> Visit:
         message = "this call has already passed through this proxy: a provider's `base_url` leads back to it"
         raise Rejected(508, "loop_detected", message)
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    brought = (
-        token if scheme.lower() == "bearer" else None,
-        headers.get("x-api-key"),
-        headers.get("api-key"),
-    )
-    if own := headers.get("x-tidegate-key"):
-        visit.client = service.client_with(own)
-    for key in brought:
+    own, bearer = headers.get("x-tidegate-key"), token if scheme.lower() == "bearer" else None
+    for key in (own, bearer, headers.get("x-api-key"), headers.get("api-key")):
         if key and (key := key.strip()):
             if client := service.client_with(key):
                 visit.client = visit.client or client
+                visit.client_keys += (key,)
             elif key.isascii() and key != own:
                 visit.credential = visit.credential or key
     return visit

@@ -80,6 +80,6 @@ def _plain_path(path: str) -> str:
 
 def _plain_query(visit: Visit) -> str:
     query = visit.request.raw_path.partition("?")[2].partition("#")[0]
-    if visit.client and visit.client.key.secret in unquote(query):
+    if any(key in unquote(query) for key in visit.client_keys):
         raise Rejected(400, "key_in_query", "the query holds the client's key, and would reach the provider")
     return quote(query, safe="%&=+[]:,/@", errors="replace")

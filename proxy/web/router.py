@@ -8,9 +8,7 @@ from aiohttp import web
 
 from proxy.core.events import CallReport
 from proxy.core.wire import Dialect
-from proxy.dialects.errors import error_body
 from proxy.gateway.context import Rejected
-from proxy.gateway.loop import rejection_headers
 from proxy.web import quota, runs, status
 from proxy.web.caller import new_call_id
 from proxy.web.endpoint import Endpoint, Visit, json_reply
@@ -75,10 +73,8 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
                 reason=rejection.logged,
             )
         )
-    headers = rejection_headers(rejection, call_id)
-    headers["content-type"] = "application/json"
-    body = error_body(dialect, status_code, rejection.code, str(rejection))
-    response = web.Response(status=status_code, headers=headers, body=body)
+    reply = rejection.reply(dialect, call_id)
+    response = web.Response(status=status_code, headers=reply.headers, body=reply.body)
     if status_code == 503:
         response.force_close()  # the connection may be the very thing that the proxy is short of
     return response

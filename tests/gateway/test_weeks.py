@@ -9,6 +9,8 @@ import pytest
 from bench.provider import Error, Limit, Raw, faults
 from bench.rig.clockwork import EPOCH, FakeProvider, World, now, on_fake_clock, sleep_until, wall
 from proxy.config.model import Needs
+from proxy.gateway.holds import hold_by_hand
+from proxy.gateway.mouth import Mouth
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 MAIN = {"routes": {"main": {"targets": ["a/m"]}}}
@@ -268,3 +270,139 @@ async def test_a_learned_rate_outlasts_a_restart_and_can_rise(state):
         a.behaviour.limits, a._limiters = [Limit("requests", 30, period=1)], {}
         await herd(300)
         assert (await herd(300))[0] > 20
+
+
+@story
+async def test_an_outage_is_noticed_after_a_hold_by_hand_has_run_out():
+    a, b = FakeProvider(), FakeProvider()
+    a.fault = lambda: faults.OUTAGE
+    async with World(BOTH, a=a, b=b) as world:
+        await hold_by_hand(world.service.gateway, "a/m", HOUR, "maintenance")
+        await asyncio.sleep(HOUR + 1)
+        assert set(await ticks(world, 1, now() + 5 * MINUTE)) == {200}
+    assert len(a.calls) < 30
+
+
+@story
+async def test_the_complaint_of_a_fallback_that_a_run_keeps_to_does_not_end_the_chain():
+    a, b = FakeProvider(), FakeProvider()
+    b.fault = lambda: Error(400, "Unknown parameter: x")
+    async with World(BOTH, a=a, b=b) as world:
+        assert (await world.call("main", prefers="b/m")).status == 200
+    assert (b.statuses, a.statuses) == ([400], [200])
+
+
+@story
+async def test_a_retry_after_shuts_the_target_for_a_caller_that_comes_later():
+    a = FakeProvider()
+    a.fault = between(EPOCH, EPOCH + 1, faults.throttle(5))
+    async with World(MAIN, a=a) as world:
+        first = asyncio.create_task(world.call("main"))
+        await asyncio.sleep(1)
+        await asyncio.gather(first, world.call("main"))
+    assert a.statuses == [429, 200, 200]
+    assert 5 <= a.calls[1].time - a.calls[0].time < 5.5
+
+
+@story
+async def test_a_top_up_is_found_by_the_first_recheck():
+    a = FakeProvider()
+    a.fault = between(EPOCH, EPOCH + MINUTE, Error(402, "Insufficient balance"))
+    async with World(MAIN, a=a) as world:
+        assert await ticks(world, 25, EPOCH + 2 * MINUTE) == [429] * 3 + [200] * 2
+    assert a.statuses == [402, 200, 200]
+
+
+@story
+async def test_an_early_recovery_is_found_by_one_real_call_at_the_recheck():
+    a = FakeProvider()
+    a.fault = between(EPOCH, EPOCH + 10 * MINUTE, faults.throttle(156 * HOUR))
+    async with World(MAIN, a=a) as world:
+        assert await ticks(world, 11 * MINUTE, EPOCH + 80 * MINUTE) == [429] * 6 + [200] * 2
+    assert (a.statuses, world.events) == ([429, 200, 200], ["held", "recovered"])
+
+
+@pytest.mark.parametrize(
+    ("reset", "least", "most"),
+    [
+        (EPOCH + 2 * HOUR, 2 * HOUR, 2 * HOUR + 61),
+        ((EPOCH + 2 * HOUR) * 1000, 2 * HOUR, 2 * HOUR + 61),
+        (EPOCH - HOUR, 0, 2),
+        (EPOCH + 900 * 365 * DAY, 0, 2),
+    ],
+    ids=["seconds", "milliseconds", "past", "absurd"],
+)
+@story
+async def test_a_reset_is_read_in_its_unit_and_a_senseless_one_holds_nothing(reset, least, most):
+    a = FakeProvider()
+    a.fault = lambda: Raw(429, {"error": {"message": "Too many requests", "resets_at": int(reset)}})
+    async with World(MAIN, a=a) as world:
+        assert least <= int((await world.call("main", max_wait=0)).headers["retry-after"]) <= most
+
+
+@story
+async def test_bare_429s_shut_the_primary_for_others_too():
+    a, b = FakeProvider(), FakeProvider()
+    a.fault = lambda: Raw(429, "")
+    async with World(
+        {"routes": {"main": {"targets": ["a/m", "b/m"], "fallback_after": "0s"}}}, a=a, b=b
+    ) as world:
+        assert [(await world.call("main")).status for _ in range(2)] == [200, 200]
+    assert (len(a.calls), len(b.calls)) == (1, 2)
+
+
+@story
+async def test_two_throttled_keys_cost_two_attempts_and_no_more_than_fallback_after():
+    a, b = FakeProvider(), FakeProvider()
+    a.fault = lambda: faults.throttle(20)
+    async with World(BOTH | {"providers": {"a": {"keys": ["key-1", "key-2"]}}}, a=a, b=b) as world:
+        assert (await world.call("main")).headers["x-tidegate-target"] == "b/m"
+    assert ([call.key for call in a.calls], world.reports[0].waited <= 30) == (["key-1", "key-2"], True)
+
+
+@story
+async def test_a_job_that_is_refused_once_and_never_calls_again_is_told_of():
+    a = FakeProvider()
+    a.fault = wall(EPOCH + 3 * DAY)
+    async with World(MAIN, a=a) as world:
+        await world.call("main", job="daily")
+        await asyncio.sleep(DAY)
+    [notice] = world.notices
+    assert (notice["event"], notice["jobs"], notice["at"] - EPOCH < 5) == ("held", ["daily"], True)
+
+
+class Ear:
+    def __init__(self):
+        self.times = []
+
+    async def start(self, status, headers):
+        self.status = status
+
+    async def write(self, data):
+        self.times.append(now() - EPOCH)
+
+
+async def heard(sdk_timeout, seconds, opening=b""):
+    mouth = Mouth(ear := Ear())
+    mouth.keep_alive("call", sdk_timeout)
+    if opening:
+        await mouth.say(opening)
+    await asyncio.sleep(seconds)
+    mouth.hush()
+    return ear
+
+
+@story
+async def test_a_silent_stream_gets_its_200_and_comments_after_90_seconds():
+    ear = await heard(600, 125)
+    assert (ear.status, [round(time) for time in ear.times]) == (200, [90, 105, 120])
+
+
+@story
+async def test_a_comment_follows_the_last_output_well_within_the_sdks_timeout():
+    assert (await heard(20, 30, b"data: 1\n\n")).times[1] <= 16
+
+
+@story
+async def test_a_tiny_sdk_timeout_is_no_flood_of_comments():
+    assert len((await heard(0.001, 1)).times) <= 20

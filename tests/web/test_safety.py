@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from bench.provider import Break, Error, Raw, Wall
 from proxy.config.load import load_config
-from proxy.config.model import Key
+from proxy.config.model import Bounds, Key
 from tests.harness import HELLO, until
 
 CLIENTS = {
@@ -191,6 +191,78 @@ async def test_a_prompt_that_a_provider_quotes_reaches_only_its_caller(provider,
     proxy = await tidegate(a, b)
     assert "a private prompt" in (await proxy.ask()).text
     assert "a private prompt" not in f"{proxy.reports}{caplog.text}{(await proxy.get('/status')).text}"
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "a private prompt, at some length",
+        "un été très privé, à Zürich",
+        "私の秘密の計画は明日の朝に東京駅で始まる予定です",
+    ],
+)
+async def test_a_prompt_that_a_crash_report_quotes_is_not_kept(provider, tidegate, sink, caplog, prompt):
+    sim = await provider()
+    sim.fail(Error(500, f"Template error while rendering '{prompt}'"))
+    proxy = await tidegate(sim, notify=[sink.url], retry={"attempts": 3})
+    await proxy.ask(messages=[{"role": "user", "content": prompt}])
+    [notice] = await sink.wait_for(1)
+    status = (await proxy.get("/status")).json
+    seen = f"{proxy.reports}{caplog.text}{notice}{status}{proxy.service.store.view.current}"
+    assert ("Template error while rendering" in notice["text"], prompt[:8] in seen) == (True, False)
+
+
+async def test_another_clients_key_is_not_passed_on_with_a_callers_own(provider, tidegate):
+    sim = await provider()
+    proxy = await tidegate(sim, providers={"a": {"keys": "caller"}}, clients=CLIENTS)
+    headers = CI | {"x-tidegate-key": CLIENTS["ops"]["key"], "x-api-key": "alices-own-key"}
+    assert (await proxy.ask(headers=headers)).status == 200
+    assert (sim.calls[0].key, "clients-key" in str(sim.calls[0].headers)) == ("alices-own-key", False)
+
+
+async def test_a_callers_key_that_is_echoed_goes_no_further(provider, tidegate, sink, caplog):
+    sim = await provider()
+    sim.fail(Error(429, "Quota of alices-own-key is spent.", "insufficient_quota"))
+    proxy = await tidegate(sim, providers={"a": {"keys": "caller"}}, notify=[sink.url])
+    answer = await proxy.ask(headers={"authorization": "Bearer alices-own-key"})
+    seen = f"{answer}{await sink.wait_for(1)}{proxy.reports}{caplog.text}{proxy.service.store.view.current}"
+    assert ("Quota of [key]" in seen, "alices-own-key" in seen) == (True, False)
+
+
+async def test_a_callers_key_does_not_reach_a_provider_with_keys_of_its_own(provider, tidegate):
+    sim = await provider()
+    names = ("authorization", "x-api-key", "api-key", "x-goog-api-key", "proxy-authorization", "cookie")
+    await (await tidegate(sim)).ask(headers=dict.fromkeys(names, "Bearer alices-own-key"))
+    assert (sim.calls[0].key, "alices" in str(sim.calls[0].headers)) == ("key-of-a", False)
+
+
+async def test_no_request_chooses_the_upstream_host(provider, tidegate):
+    sim, elsewhere = await provider(), await provider()
+    proxy = await tidegate(sim, providers={"a": {"keys": "caller"}}, clients=CLIENTS)
+    there = f"127.0.0.1:{elsewhere.port}"
+    headers = {
+        "host": there,
+        "x-forwarded-host": there,
+        "x-tidegate-key": CLIENTS["ops"]["key"],
+        "x-api-key": "own",
+    }
+    answers = [
+        await proxy.ask(headers=headers, base_url=elsewhere.url, api_base=elsewhere.url),
+        await proxy.ask(f"a/{elsewhere.url}", headers=headers),
+        await proxy.get("/v1/files", headers=headers | {"x-tidegate-provider": elsewhere.url}),
+    ]
+    async with proxy.http.post(  # the request line names the other host
+        f"{elsewhere.url}/chat/completions",
+        proxy=proxy.url,
+        json={"model": "main", "messages": HELLO},
+        headers=headers,
+    ) as answer:
+        answers.append(answer)
+    assert ([answer.status for answer in answers], elsewhere.calls) == ([200, 200, 404, 200], [])
+
+
+def test_the_default_bounds():
+    assert (Bounds().body, Bounds().queued) == (64 << 20, 512 << 20)
 
 
 async def test_redirects_are_not_followed(provider, tidegate):

@@ -1,0 +1,101 @@
+"""The ways in which a call ends: what its report says, and what its caller hears."""
+
+from msgspec import json
+from multidict import CIMultiDict
+
+from proxy.core.events import CallReport
+from proxy.core.verdict import Verdict
+from proxy.dialects.base import Request
+from proxy.dialects.errors import error_body, error_event
+from proxy.gateway.admission import Admission
+from proxy.gateway.attempt import Attempt
+from proxy.gateway.call import Call
+from proxy.gateway.context import Caller, Rejected, Reply
+from proxy.gateway.headers import stamped
+from proxy.gateway.mouth import Mouth
+from proxy.gateway.refusal import CODES, own_fault, route_standing, walls
+from proxy.store.base import Store
+
+
+def note_delivery(attempt: Attempt, store: Store) -> None:
+    call, report = attempt.call, attempt.call.report
+    report.outcome, report.status = "delivered", attempt.reply.status if attempt.reply else 200
+    if not attempt.leg.is_first:
+        passed = [leg for leg in call.legs if leg.is_first and (leg.obstacle or leg.closed or leg.verdict)]
+        report.fell_back, report.walls = True, walls(passed)
+        if passed:
+            report.reason = route_standing(passed, store.now(), quoting=False).reason
+
+
+async def break_off(call: Call, mouth: Mouth, verdict: Verdict) -> Reply | None:
+    """Part of an answer has gone, so no other may follow it."""
+    report, status = call.report, 429 if verdict.kind in ("throttled", "exhausted") else 502
+    report.outcome, report.status = "broken", 200
+    report.reason = verdict.kind if verdict.scope == "call" else verdict.reason
+    message = f"{report.target} failed in the middle of its answer: {verdict.reason}"
+    return await _tell(call.request, call.caller, mouth, Rejected(status, "stream_interrupted", message))
+
+
+async def reject(
+    request: Request, caller: Caller, report: CallReport, mouth: Mouth, error: Rejected
+) -> Reply | None:
+    report.outcome, report.status, report.reason = "rejected", error.status, error.logged
+    if mouth.started:
+        return await _tell(request, caller, mouth, error)
+    return error.reply(caller.dialect, caller.id)
+
+
+async def refuse(call: Call, mouth: Mouth, admission: Admission, store: Store) -> Reply | None:
+    """No target can take the call, or none in time."""
+    request, caller, report = call.request, call.caller, call.report
+    if request.api == "count_tokens":
+        return _estimate(call)
+    if all(map(own_fault, call.legs)):
+        return await _blame_caller(call, mouth, store.now())
+
+    await store.sync()  # a hold is stored before anyone is told of it
+    for leg in call.legs:
+        if leg.closed and not own_fault(leg):
+            admission.prospect(call, leg)
+    now = store.now()
+    standing = route_standing(call.legs, now)
+    status, code, resets_at = standing.status, CODES[standing.state], standing.resets_at
+    report.outcome, report.status, report.walls = "refused", status, walls(call.legs)
+    report.state, report.resets_at = standing.state, resets_at
+    report.reason = route_standing(call.legs, now, quoting=False).reason
+    message = f"No target can take this call. {standing.reason}"
+    if mouth.started:
+        return await _tell(request, caller, mouth, Rejected(status, code, message))
+    headers = stamped(standing.headers(caller, now), report, len(report.verdicts))
+    headers["content-type"] = "application/json"
+    return Reply(status, headers, error_body(caller.dialect, status, code, message, resets_at))
+
+
+def _estimate(call: Call) -> Reply:
+    """Agents count tokens before they compact. An estimate serves them better than an error."""
+    report = call.report
+    report.outcome, report.status = "delivered", 200
+    headers = CIMultiDict({"content-type": "application/json", "x-tidegate-estimated": "true"})
+    body = json.encode({"input_tokens": call.request.input_tokens})
+    return Reply(200, stamped(headers, report, len(report.verdicts)), body)
+
+
+async def _blame_caller(call: Call, mouth: Mouth, now: float) -> Reply | None:
+    """Gives a provider's own complaint where there is one."""
+    leg, report = next((leg for leg in call.legs if leg.error), call.legs[0]), call.report
+    fault = own_fault(leg)
+    assert fault is not None
+    if leg.error is None:
+        raise Rejected(fault.status, fault.code, route_standing(call.legs, now).reason)
+    report.outcome, report.status = "rejected", leg.error.status
+    if mouth.started:
+        error = Rejected(leg.error.status, "invalid_request", str(fault))
+        return await _tell(call.request, call.caller, mouth, error)
+    stamped(leg.error.headers, report, len(report.verdicts))
+    return leg.error
+
+
+async def _tell(request: Request, caller: Caller, mouth: Mouth, error: Rejected) -> Reply | None:
+    """The status has gone, so the error must be an event."""
+    await mouth.end_with(error_event(request.api, caller.dialect, error.status, error.code, str(error)))
+    return None
