@@ -57,10 +57,8 @@ class Observe(Struct):
         elif verdict.kind in ("throttled", "exhausted"):
             wait = refused(records, ticket, verdict.wait, self.retry, self.chance, now)
             self._shut(records.edit(gate.name, Quota), wait, now)
-        elif verdict.kind == "unauthorized":
-            self._block(records, path.key, "broken", now)
-        elif verdict.kind == "model_missing":
-            self._block(records, path.model, "broken", now)
+        elif verdict.kind in ("unauthorized", "model_missing"):
+            self._block(records, gate, "broken", now)
         else:
             quota.surge.answer()
             return  # the call was at fault, so a trial is offered again

@@ -124,14 +124,15 @@ class Attempt:
     async def _read_whole(self, response: Response, exchange: Exchange) -> Verdict:
         request, most = self.call.request, self.call.directory.config.bounds.body
         body = await _read_up_to(response, most, BytesIO())
-        if len(body) > most:
-            self._note_usage(None, len(body) // BYTES_PER_TOKEN)
+        size = len(body)
+        if size > most:
+            self._usage = self._estimate(size // BYTES_PER_TOKEN)
             return Verdict("too_large", reason=f"its reply is longer than `bounds.body` ({most} bytes)")
         answer = exchange.answer(body)
         if answer.error is not None:
             self._usage = answer.usage  # an answer that cannot be used is billed all the same
             return self._judge(response, answer.error, exchange)
-        self._note_usage(answer.usage, len(body) // BYTES_PER_TOKEN)
+        self._usage = self._reported(answer.usage) or self._estimate(size // BYTES_PER_TOKEN)
         if request.stream and not (request.api == "other" and self.mouth.leave_events()):
             raise Fault(NO_STREAM)
         self._store.post(self._observation(OK))
@@ -171,8 +172,8 @@ class Attempt:
                 else:
                     events = b""
             if events:
-                if len(stream.issued) > pinned:
-                    await self._pin(stream.issued[pinned:])
+                if fresh := stream.issued[pinned:]:
+                    await self._pin(fresh)
                     pinned = len(stream.issued)
                 watchdog.excused = True
                 await mouth.say(events)
@@ -183,7 +184,7 @@ class Attempt:
                 if stream.error is None:
                     raise Fault("the stream ended before the answer did")
                 return self._judge(response, stream.error, exchange)
-        self._note_usage(stream.usage, stream.output_estimate())
+        self._usage = self._reported(stream.usage) or self._estimate(stream.output_estimate())
         return OK
 
     async def _relay_bytes(self, response: Response, watchdog: Watchdog) -> Verdict:
@@ -200,25 +201,19 @@ class Attempt:
             await mouth.say(chunk)
             watchdog.excused, watchdog.heard_at = False, clock()
             chunk = await response.read()
-        self._note_usage(None, 0)
+        self._usage = self._estimate(0)
         return OK
 
     def _judge(self, response: Response, body: bytes, exchange: Exchange) -> Verdict:
-        call, keyring = self.call, self.leg.keyring
-        provider, status = keyring.desk.provider, response.status
+        call, provider, status = self.call, self.leg.keyring.desk.provider, response.status
         body = blank(body, self._secrets())
         verdict = judge(
             status, response.headers, body[:LONGEST_ERROR], self._store.now(), provider.preset, provider.rules
         )
-        if verdict.kind == "overloaded" and status != LOOP_DETECTED:
-            return replace(verdict, reason=cut_at_prompt(verdict.reason, call.request))
-        callers_own = verdict.kind == "unauthorized" and keyring.callers
-        # A path that is merely relayed may not exist there, or be closed to a key that is fine.
-        unknown_path = call.request.api in ("other", "count_tokens") and (
-            verdict.kind == "model_missing" or (verdict.kind == "unauthorized" and not call.request.generates)
-        )
-        if verdict.kind == "ok" or callers_own or unknown_path or status == LOOP_DETECTED:
+        if status == LOOP_DETECTED or self._spares_target(verdict):
             verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
+        if verdict.kind == "overloaded":
+            return replace(verdict, reason=cut_at_prompt(verdict.reason, call.request))
         if verdict.kind in ("bad_request", "too_large"):
             headers = self._headers(response)
             if status < 400 or exchange.translated:
@@ -230,6 +225,15 @@ class Attempt:
             headers["x-should-retry"] = "false"
             self.reply = Reply(status, headers, body)
         return verdict
+
+    def _spares_target(self, verdict: Verdict) -> bool:
+        """Whether a failure says nothing against the target, although its verdict would."""
+        request = self.call.request
+        relayed = request.api in ("other", "count_tokens")  # the path may not exist there, or be closed
+        if verdict.kind == "unauthorized":
+            cannot_chat = self.call.is_probe and verdict.scope == "model"  # as a model for embeddings
+            return self.leg.keyring.callers or cannot_chat or (relayed and not request.generates)
+        return verdict.kind == "ok" or (verdict.kind == "model_missing" and relayed)
 
     def _secrets(self) -> tuple[str, ...]:
         keyring = self.leg.keyring
@@ -261,14 +265,18 @@ class Attempt:
     async def _pin(self, names: list[str] | tuple[str, ...]) -> None:
         await self._store.pin(names, owner_name(self.leg.keyring.desk.provider.name, self.ticket.path.key_id))
 
-    def _note_usage(self, reported: Usage | None, output_guess: int) -> None:
-        call, demand, desk = self.call, self.ticket.demand, self.leg.keyring.desk
-        if reported is None or not desk.model:
-            self._usage = Usage(demand.input, min(output_guess, demand.longest))
-            return
-        self._usage = reported
+    def _reported(self, usage: Usage | None) -> Usage | None:
+        """The provider's count, which also corrects later estimates. A call for no model uses nothing."""
+        call, desk = self.call, self.leg.keyring.desk
+        if usage is None or not desk.model:
+            return None
         if not call.is_probe and not call.request.state_ids:
-            desk.estimator.correct(call.request.input_tokens, reported)
+            desk.estimator.correct(call.request.input_tokens, usage)
+        return usage
+
+    def _estimate(self, output: int) -> Usage:
+        demand = self.ticket.demand
+        return Usage(demand.input, min(output, demand.longest))
 
     def _settle(self) -> None:
         report, price, usage = self.call.report, self.ticket.demand.price, self._usage or self._usage_if_cut()
@@ -287,7 +295,7 @@ class Attempt:
     def _usage_if_cut(self) -> Usage | None:
         demand, stream = self.ticket.demand, self._stream
         if stream and (stream.outputs or stream.usage):
-            return stream.usage or Usage(demand.input, min(stream.output_estimate(), demand.longest))
+            return stream.usage or self._estimate(stream.output_estimate())
         if self.sent and (self.verdict is None or self.verdict.rule in ("network", "timeout")):
             return Usage(demand.input, demand.output)  # the provider may have gone on
         return None
@@ -301,8 +309,8 @@ class Attempt:
 
 async def _read_up_to(response: Response, most: int, body: BytesIO) -> bytes:
     """The body, or at least `most` bytes of it."""
-    while body.tell() <= most and (chunk := await response.read()):
-        body.write(chunk)
+    while most >= 0 and (chunk := await response.read()):
+        most -= body.write(chunk)
     return body.getvalue()
 
 

@@ -171,3 +171,16 @@ async def test_signed_reasoning_waits_through_a_pause_and_is_stripped_to_move(
     answer = await proxy.ask(path="/v1/messages", max_tokens=9, messages=history)
     assert answer.target == ("a/model-a" if stays else "b/model-b")
     assert (b"c2lnbmVk" in (a if stays else b).calls[-1].raw) == stays
+
+
+@pytest.mark.parametrize(("fault", "key"), [(faults.throttle(0.3), "key-1"), (Wall(86400), "key-2")])
+async def test_encrypted_reasoning_reaches_only_the_key_that_issued_it(provider, tidegate, fault, key):
+    sim = await provider()
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2VhbGVkLWJ5LTE="}
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hi"}]}
+    sim.script(Raw(200, {"object": "response", "status": "completed", "output": [thought, said]}), fault)
+    proxy = await tidegate(sim, providers={"a": {"responses": True, "keys": ["key-1", "key-2"]}})
+    for history in (HELLO, [*HELLO, thought, said, *HELLO]):
+        answer = await proxy.post("/v1/responses", json={"model": "main", "input": history, "store": False})
+    last = sim.calls[-1]
+    assert (answer.status, last.key, b"c2VhbGVk" in last.raw) == (200, key, key == "key-1")

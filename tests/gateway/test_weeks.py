@@ -406,3 +406,26 @@ async def test_a_comment_follows_the_last_output_well_within_the_sdks_timeout():
 @story
 async def test_a_tiny_sdk_timeout_is_no_flood_of_comments():
     assert len((await heard(0.001, 1)).times) <= 20
+
+
+@story
+async def test_a_model_that_a_key_may_not_use_leaves_its_other_models():
+    a = FakeProvider()
+    a.fault = lambda: Error(403, "Forbidden") if a.calls[-1].body["model"] == "preview" else None
+    async with World(MAIN, a=a) as world:
+        statuses = [(await world.call(model)).status for model in ("a/preview", "main", "a/preview")]
+    assert (statuses, a.statuses) == ([503, 200, 503], [403, 200])
+
+
+@story
+async def test_a_model_that_cannot_chat_is_not_locked_out_by_preflights_trial():
+    a = FakeProvider()
+    a.fault = lambda: faults.NO_CREDIT
+    async with World(MAIN, a=a) as world:
+        await world.call("main")
+        a.fault = lambda: Error(403, "You are not allowed to sample from this model")
+        await asyncio.sleep(2 * MINUTE)
+        assert (
+            await world.service.preflight.check("main", world.caller(), Needs())
+        ).standing.state == "ready"
+    assert a.statuses == [429, 403]
