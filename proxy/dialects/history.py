@@ -1,11 +1,12 @@
 """What a conversation holds besides text: media, provider-side objects and sealed reasoning."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, Struct, field, json
 
 from proxy.dialects import reasoning
-from proxy.dialects.base import Malformed
+from proxy.dialects.base import Api, Malformed
 from proxy.dialects.jsontext import ABSENT, attempt, names
 
 BYTES_PER_TOKEN = 4
@@ -14,7 +15,7 @@ _PAGE_TOKENS = 2000
 _PAGE_BYTES = 60_000  # of base64
 _AUDIO_BYTES_PER_TOKEN = 1500
 _SEAL_BYTES_PER_TOKEN = 8
-_DEEPEST = 32  # content within content
+_DEEPEST = 8  # content within content; each level is one more pass over it
 
 
 class _Media(Struct, gc=False):
@@ -36,8 +37,8 @@ class _Node(Struct, gc=False):
     type: str | None = None
     id: str | None = None
     role: str | None = None
-    content: "str | list[_Node] | _Node | None" = None
-    output: "str | list[_Node] | _Node | None" = None
+    content: Raw = ABSENT
+    output: Raw = ABSENT
     tool_calls: list[_Call] | None = None
     reasoning_details: Any = None
     signature: str | None = None
@@ -52,7 +53,14 @@ class _Node(Struct, gc=False):
     file_id: str | None = None
 
 
-_NODES = json.Decoder(list[_Node])
+class _Turn(_Node, gc=False):
+    """Of Messages and Responses, whose content is mostly blocks: they are read in the same pass."""
+
+    content: str | list[_Node] | _Node | None = None  # type: ignore[assignment]
+
+
+_NODES: json.Decoder[list[_Node] | _Node] = json.Decoder(list[_Node] | _Node)
+_TURNS = json.Decoder(list[_Turn])
 _PLAIN = frozenset({"text", "input_text", "output_text", "tool_use", "function_call"})
 _IMAGES = frozenset({"image", "image_url", "input_image", "computer_screenshot", "image_generation_call"})
 _DOCUMENTS = frozenset({"document", "file", "input_file", "container_upload"})
@@ -65,23 +73,25 @@ class History(Struct):
     reasoning_ids: list[str] = field(default_factory=list)
     translated_reasoning: bool = False
 
-    def _walk(self, nodes: list[_Node], depth: int = 0) -> None:
+    def _walk(self, nodes: Sequence[_Node] | _Node | None, depth: int = 0) -> None:
         if depth > _DEEPEST:
             raise Malformed("the conversation is nested too deeply")
-        for node in nodes:
+        for node in (nodes,) if isinstance(nodes, _Node) else nodes or ():
             kind = node.type
             if node.id and reasoning.MARK in node.id:
                 self.translated_reasoning = True
             if kind in _PLAIN:
                 continue
             inner = node.content or node.output
-            if inner:
-                if not isinstance(inner, str):
-                    self._walk(inner if isinstance(inner, list) else [inner], depth + 1)
+            if isinstance(inner, (list, _Node)):
+                self._walk(inner, depth + 1)
+            elif isinstance(inner, Raw) and inner and memoryview(inner)[0] in b"[{":
+                self._walk(attempt(_NODES, inner), depth + 1)
             elif kind == "item_reference" or not (kind or node.role):
                 self._reference(node.id or "")
             if kind is None:
-                self._chat_seals(node)
+                if node.tool_calls or node.reasoning_details:
+                    self._chat_seals(node)
             elif kind == "thinking" or kind == "redacted_thinking":
                 self._seals(names(node.signature, node.data))
             elif kind == "reasoning":
@@ -132,10 +142,10 @@ class History(Struct):
             self.opaque_tokens += size // _AUDIO_BYTES_PER_TOKEN
 
 
-def read_history(conversation: Raw | None) -> History:
+def read_history(api: Api, conversation: Raw | None) -> History:
     """A conversation of an unknown shape counts as text: judging it is the provider's job."""
     history = History()
-    history._walk(attempt(_NODES, conversation) or [])
+    history._walk(attempt(_NODES, conversation) if api == "chat" else attempt(_TURNS, conversation))
     return history
 
 

@@ -137,7 +137,7 @@ def _output_cap(fields: Fields, spellings: tuple[str, ...]) -> int | None:
 
 def _read_prompt(request: Request) -> None:
     fields = request.fields
-    history = read_history(fields.get("messages") or fields.get("input"))
+    history = read_history(request.api, fields.get("messages") or fields.get("input"))
     size = -history.opaque_bytes
     for name in _PROMPT_FIELDS.intersection(fields):
         size += len(fields[name])

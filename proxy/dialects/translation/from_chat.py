@@ -1,5 +1,7 @@
 """Reads a Chat Completions call into the shared form."""
 
+from typing import Any
+
 from msgspec import Raw, Struct, json
 
 from proxy.dialects.jsontext import ABSENT, FLAG, NUMBER, TEXT, Fields, field, is_a
@@ -61,8 +63,8 @@ class _Message(Struct, gc=False):
     refusal: str | None = None
     tool_calls: list[_Tool] | None = None
     tool_call_id: str | None = None
-    function_call: Raw = ABSENT
-    audio: Raw = ABSENT
+    function_call: Any = None
+    audio: Any = None
 
 
 class Schema(Struct, gc=False):
@@ -127,7 +129,7 @@ def read_hints(fields: Fields) -> Call:
 
 
 def _add_message(call: Call, message: _Message) -> None:
-    if is_a(message.function_call, b"{") or is_a(message.audio, b"{"):
+    if message.function_call or message.audio:
         raise cannot_carry("a message with `function_call` or `audio`")
     given = message.content or message.refusal or []
     content: list[str | Media] = [given] if isinstance(given, str) else [_part(part) for part in given]
