@@ -14,6 +14,7 @@ from bench.rig.plan import PATHS, Api, Gateway, Plan, Route, Upstream
 from bench.speed.upstream import EVENTS, PACED_MODEL
 
 AMPLE = {"rpm": 10**9, "tpm": 10**12, "concurrency": 10_000}  # counted on every call, and never reached
+OWN_ROUTES = ("buffered-paced", "capped")  # the peers would run them as plain ones
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Work:
     def suits(self, contender: str) -> bool:
         if contender == "relay" and self.translated:
             return False
-        return serves(contender, self.api) and (self.route != "buffered-paced" or contender not in PEERS)
+        return serves(contender, self.api) and (self.route not in OWN_ROUTES or contender not in PEERS)
 
     def request(self, gateway: Gateway, seed: int) -> Request:
         endpoint = gateway.endpoints[self.route]
@@ -70,6 +71,7 @@ WORKS = {
     "translated-small": Work("2 kB call, Chat to Messages", "anthropic"),
     "translated-large": Work("250 kB call, Chat to Messages", "anthropic", size=250_000),
     "translated-event": Work("streamed event, Messages to Chat", "anthropic-paced", stream=True),
+    "capped": Work("2 kB call under a daily cap", "capped"),
     "responses": Work("2 kB call, Responses", api="responses"),
     "responses-event": Work("streamed event, Responses", "openai-paced", "responses", stream=True),
     "messages": Work("2 kB call, Messages", "anthropic", "messages"),
@@ -86,5 +88,6 @@ def plan(url: str) -> Plan:
         routes[upstream.dialect] = Route((upstream,))
         routes[f"{upstream.dialect}-paced"] = Route((replace(upstream, model=PACED_MODEL),))
     routes["buffered-paced"] = replace(routes["openai-paced"], buffer=True)
+    routes["capped"] = Route((Upstream("capped", url, "openai", AMPLE | {"rpd": 10**9}),))
     routes["embeddings"] = replace(routes["openai"], embeddings=True)
     return Plan(routes, tuned_for="speed")

@@ -3,6 +3,7 @@
 from proxy.dialects.jsontext import encode
 
 LONGEST_EVENT = 64 * 2**20
+_CR = ord("\r")  # as a number it is found several times faster
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -20,7 +21,7 @@ class Splitter:
         if self._after_cr and chunk:
             self._after_cr = False
             chunk = chunk.removeprefix(b"\n")
-        if b"\r" in chunk:
+        if _CR in chunk:
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         pending = self.pending
