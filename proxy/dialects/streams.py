@@ -224,7 +224,7 @@ class ChatStream(_Understood[ChatReply]):
                 self._output(call.function and call.function.arguments)
 
     def _take(self, block: bytes) -> bytes:
-        if self._choices > 1 and self._ended and self._ended == self._begun:
+        if self._choices > 1 and 0 < len(self._ended) == len(self._begun):
             # Some servers ignore `n`. Only their own `[DONE]` shows that no other choice was coming.
             self.finished = self.finished or sse.parse(block)[1] == b"[DONE]"
         return super()._take(block)
@@ -261,7 +261,8 @@ class MessagesStream(_Understood[MessagesEvent]):
     def _count(self, usage: object) -> None:
         """Later counts are totals, and may leave out or zero what has not changed."""
         if isinstance(usage, dict):
-            self._reported = (self._reported or {}) | {name: n for name, n in usage.items() if n}
+            self._reported = self._reported or {}
+            self._reported |= {name: n for name, n in usage.items() if n}
             if self.finished:
                 self.usage = read_usage(self._reported)
 

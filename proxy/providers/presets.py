@@ -6,9 +6,10 @@ from proxy.providers.types import Preset
 GENERIC = Preset()
 
 # Fields that only OpenAI's own service reads, and that a strict server refuses.
-_OPENAI_ONLY = ("store", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
+_OPENAI_ONLY = ("store", "metadata", "safety_identifier", "prompt_cache_options", "prompt_cache_retention")
+_NO_CACHE_KEY = (*_OPENAI_ONLY, "prompt_cache_key")  # Mistral and Fireworks find their caches by it
 _CLASSIC = Wire(output_cap="max_tokens", developer_role=False)
-_GOOGLE = Wire(refused_fields=(*_OPENAI_ONLY, "logit_bias", "verbosity"), thought_signatures=True)
+_GOOGLE = (*_NO_CACHE_KEY, "logit_bias", "verbosity")
 
 _ALL = (
     Preset(
@@ -40,7 +41,7 @@ _ALL = (
         name="gemini",
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
-        wire=_GOOGLE,
+        wire=Wire(refused_fields=(*_GOOGLE, "frequency_penalty", "seed"), thought_signatures=True),
         charging="input",
         timezone="America/Los_Angeles",
         price_id="google",
@@ -48,7 +49,7 @@ _ALL = (
     Preset(
         name="vertex",
         key_variables=("VERTEX_ACCESS_TOKEN",),
-        wire=_GOOGLE,
+        wire=Wire(refused_fields=_GOOGLE, thought_signatures=True),
         timezone="America/Los_Angeles",
         probe="off",
         price_id="google",
@@ -57,7 +58,9 @@ _ALL = (
         name="groq",
         base_url="https://api.groq.com/openai/v1",
         key_variables=("GROQ_API_KEY",),
-        wire=Wire(refused_fields=(*_OPENAI_ONLY, "logprobs", "top_logprobs", "logit_bias", "verbosity")),
+        wire=Wire(
+            refused_fields=(*_NO_CACHE_KEY, "n", "logprobs", "top_logprobs", "logit_bias", "verbosity")
+        ),
         charging="reserved",
         cache_reads_count=False,
         price_id="groq",
@@ -90,7 +93,7 @@ _ALL = (
         name="cerebras",
         base_url="https://api.cerebras.ai/v1",
         key_variables=("CEREBRAS_API_KEY",),
-        wire=Wire(output_cap="max_completion_tokens", developer_role=False, refused_fields=_OPENAI_ONLY),
+        wire=Wire(output_cap="max_completion_tokens", developer_role=False, refused_fields=_NO_CACHE_KEY),
         charging="reserved",
         price_id="cerebras",
     ),
@@ -144,6 +147,7 @@ _ALL = (
         name="minimax",
         base_url="https://api.minimax.io/anthropic/v1",
         key_variables=("MINIMAX_API_KEY",),
+        key_header="x-api-key",
         wire=Wire(dialect="anthropic"),
         price_id="minimax",
     ),

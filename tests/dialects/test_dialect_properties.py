@@ -231,3 +231,23 @@ def test_a_stream_cut_at_any_byte_passes_on_only_whole_events(caller, provider):
         passed = run(stream, [data[:length]])
         assert not stream.finished
         assert len(kit.payloads(passed)) == passed.count(b"\n\n")
+
+
+def test_a_long_namespace_is_not_worked_through_for_each_of_its_tools():
+    members = [{"type": "function", "name": "f"}]
+    with pytest.raises(Uncarriable, match="namespace"):
+        exchange("responses", "chat", tools=[{"type": "namespace", "name": "n" * 2000, "tools": members}])
+
+
+def test_usage_that_keeps_bringing_new_names():
+    events = b"".join(b'data: {"type":"message_delta","usage":{"k%d":1}}\n\n' % n for n in range(150_000))
+    stream = exchange("messages", "messages", stream=True).stream()
+    run(stream, [events, *kit.message_stream()])
+    assert stream.usage.output == 7
+
+
+def test_very_many_choices_that_each_end_at_once():
+    event = b'data: {"choices":[{"index":%d,"finish_reason":"stop"}]}\n\n'
+    stream = exchange("chat", "chat", stream=True, n=2**16).stream()
+    run(stream, [event % n for n in range(2**16 - 1)] + [b"data: [DONE]\n\n"])
+    assert stream.finished

@@ -13,6 +13,7 @@ from proxy.dialects.quirks import depends_on
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_TOOL_NAME = 64
+_LONGEST_NAMESPACE = 1024
 _LONGEST_QUOTE = 64
 
 
@@ -116,6 +117,8 @@ def safe_name(name: str, longest: int) -> str:
 
 
 def tool_alias(name: str, namespace: str | None = None) -> str:
+    if namespace and len(namespace) > _LONGEST_NAMESPACE:  # it is hashed again for each of its tools
+        raise cannot_carry(f"a namespace of over {_LONGEST_NAMESPACE} characters")
     return safe_name(f"{namespace}__{name}" if namespace else name, _LONGEST_TOOL_NAME)
 
 

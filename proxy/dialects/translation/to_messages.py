@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Raw
 
 from proxy.dialects import reasoning
+from proxy.dialects.base import Uncarriable
 from proxy.dialects.jsontext import is_object, present
 from proxy.dialects.translation import schemas
 from proxy.dialects.translation.form import (
@@ -31,6 +32,9 @@ _GO_ON = "Continue."
 
 
 def write(call: Call, model: str, cap: int, foreign: frozenset[str]) -> Json:
+    refused = refusals(model)
+    if call.tool_mode == "required" and "forced_tool" in refused:
+        raise Uncarriable("it cannot be made to call a tool")
     system, messages = _Conversation(foreign).write(call)
     body = present(messages=messages, system=system or None, max_tokens=cap)
     if call.stop:
@@ -44,7 +48,6 @@ def write(call: Call, model: str, cap: int, foreign: frozenset[str]) -> Json:
         if call.format.schema is None:
             raise cannot_carry("JSON output with no schema")
         body["output_config"] = {"format": {"type": "json_schema", "schema": call.format.schema}}
-    refused = refusals(model)
     _think(body, call, refused, cap)
     if "sampling" not in refused and "thinking" not in body:
         if call.temperature is not None:
