@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -19,6 +20,7 @@ from proxy.store.link import LinkDown, Offer, Swap
 
 CALL_TIMEOUT = 0.4  # a swap is offered twice, and must add less than a second to a call
 CONNECT_TIMEOUT = 2.0
+CLOSE_TIMEOUT = 0.05
 SENTINEL_TIMEOUT = 0.25
 SENTINEL_PORT = 26379
 SCRIPT = files("proxy.store").joinpath("swap.lua").read_bytes()
@@ -80,7 +82,7 @@ class RedisLink:
                 return await command
         except (RedisError, OSError) as error:
             # After a failover, the pool's other connections lead to the wrong server too.
-            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            await _briefly(self._redis.connection_pool.disconnect(inuse_connections=False))
             cause = str(error) or f"no answer in {timeout:g} s"
             for secret in self._secrets:
                 cause = cause.replace(secret, "***")
@@ -141,11 +143,16 @@ class RedisLink:
     async def close(self) -> None:
         await self._hang_up()
         for client in (self._redis, *self._sentinels):
-            await client.aclose(close_connection_pool=True)
+            await _briefly(client.aclose(close_connection_pool=True))
 
 
 async def _send(line: AbstractConnection, words: list[bytes]) -> Any:
-    """The client's general command path costs more than the rest of a swap."""
-    packed = b"".join([b"*%d\r\n" % len(words), *[b"$%d\r\n%b\r\n" % (len(word), word) for word in words]])
-    await line.send_packed_command(packed, check_health=False)
+    await line.send_command(*words, check_health=False)
     return await line.read_response()
+
+
+async def _briefly(closing: Awaitable[None]) -> None:
+    """Closing TLS waits for the server's farewell, which a frozen one never sends."""
+    with suppress(RedisError, OSError):
+        async with asyncio.timeout(CLOSE_TIMEOUT):
+            await closing

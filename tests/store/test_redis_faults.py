@@ -13,6 +13,8 @@ from bench.provider import Raw, Wall
 from bench.rig.process import free_port
 from proxy.config.model import RedisState
 from proxy.store.base import StoreError
+from proxy.store.link import LinkDown
+from proxy.store.redis_link import RedisLink
 from proxy.web.service import open_store
 from tests.harness import command, until
 from tests.store.operations import Count
@@ -99,15 +101,38 @@ async def test_start_up_does_not_hang_on_a_frozen_redis(own_redis, monkeypatch):
     assert "no answer in 0.1 s" in await refusal(server.url)
 
 
-async def test_tls_checks_the_server_and_can_show_a_certificate(own_redis, tmp_path):
+@pytest.fixture
+async def tls_redis(own_redis, tmp_path):
+    """A server, its URL, and the query with which it lets a client in."""
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "own.pem"
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     files = (f"tls-cert-file {pem}", f"tls-key-file {pem}", f"tls-ca-cert-file {ca}")
-    url = f"rediss://127.0.0.1:{(await own_redis('port 0', 'tls-port {port}', *files)).port}"
+    server = await own_redis("port 0", "tls-port {port}", *files)
+    return (
+        server,
+        f"rediss://127.0.0.1:{server.port}",
+        f"ssl_ca_certs={ca}&ssl_certfile={pem}&ssl_keyfile={pem}",
+    )
+
+
+async def test_tls_checks_the_server_and_can_show_a_certificate(tls_redis, tmp_path):
+    _, url, query = tls_redis
     assert "certificate verify failed" in await refusal(url)
-    assert await works(f"{url}?ssl_ca_certs={ca}&ssl_certfile={pem}&ssl_keyfile={pem}")
+    assert await works(f"{url}?{query}")
     assert "cannot use Redis" in await refusal(f"{url}?ssl_ca_certs={tmp_path}/missing.pem")
+
+
+@pytest.mark.parametrize("asks", [True, False], ids=["asking", "closing"])
+async def test_a_frozen_server_is_not_waited_for_to_end_tls(tls_redis, asks):
+    server, url, query = tls_redis
+    link = RedisLink(f"{url}?{query}", "tidegate")
+    await asyncio.gather(link.greet(), link.greet())  # two connections, so that one is left idle
+    server.child.send(signal.SIGSTOP)
+    if asks:
+        with pytest.raises(LinkDown, match="no answer"):
+            await link.owners(["file-1"])
+    await link.close()
 
 
 async def test_fleets_with_different_prefixes_share_nothing(own_redis, provider, tidegate):
