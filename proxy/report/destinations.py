@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import re
 from typing import Any
 
 import aiohttp
@@ -9,6 +10,7 @@ from yarl import URL
 
 TIMEOUT = 10.0
 DISCORD_LONGEST = 2000
+_DISCORD_MARKUP = re.compile(r"[\\*\[]")  # `[` opens a link that hides its address
 
 
 class Undelivered(Exception):
@@ -33,9 +35,10 @@ async def send(url: str, payload: dict[str, Any]) -> None:
 
 
 def _shaped(address: URL, payload: dict[str, Any]) -> dict[str, Any]:
-    """A provider's words and a job's name must not turn into links or mentions."""
+    """A provider's words and a job's name must not turn into disguised links or mentions."""
     if address.path.startswith("/api/") and "/webhooks/" in address.path:
-        return payload | {"content": payload["text"][:DISCORD_LONGEST], "allowed_mentions": {"parse": []}}
+        content = _DISCORD_MARKUP.sub(r"\\\g<0>", payload["text"])[:DISCORD_LONGEST]
+        return payload | {"content": content, "allowed_mentions": {"parse": []}}
     if address.path.startswith("/services/") or (address.host or "").endswith("slack.com"):
         return payload | {"text": html.escape(payload["text"], quote=False), "mrkdwn": False}
     return payload
