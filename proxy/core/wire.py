@@ -17,4 +17,4 @@ class Wire(Struct, frozen=True):
     stream_usage: bool = True  # takes `stream_options.include_usage`
     tool_call_ids: Literal["any", "nine_alphanumerics"] = "any"
     thought_signatures: bool = False  # past tool calls must carry one
-    reasoning_content: bool = False  # past tool turns must carry the field, even empty
+    reasoning_content: bool = False  # with tools, past answers must carry the field, even empty

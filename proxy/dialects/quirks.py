@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from proxy.core.wire import Wire
 from proxy.dialects.base import Api, Uncarriable
-from proxy.dialects.jsontext import ANY, FIELDS, NULL, OBJECTS, TEXT, Fields, attempt, raw
+from proxy.dialects.jsontext import ANY, FIELDS, NULL, OBJECTS, TEXT, Fields, attempt, is_a, raw
 from proxy.dialects.reasoning import call_seal
 from proxy.dialects.request import CAP_FIELDS
 
@@ -84,8 +84,13 @@ def _adapt_messages(fields: Fields, wire: Wire) -> None:
     changed = False
     for message in messages:
         before = message.copy()
-        if not wire.developer_role and attempt(TEXT, message.get("role")) == "developer":
+        role = attempt(TEXT, message.get("role"))
+        if role == "developer" and not wire.developer_role:
             message["role"] = raw("system")
+        elif (
+            role == "assistant" and wire.reasoning_content and ("tools" in fields or "tool_calls" in message)
+        ):
+            message["reasoning_content"] = _text_or_empty(message.get("reasoning_content"))
         if wire.tool_call_ids != "any":
             _shorten_id(message, "tool_call_id")
         if calls := attempt(OBJECTS, message.get("tool_calls")):
@@ -95,9 +100,11 @@ def _adapt_messages(fields: Fields, wire: Wire) -> None:
         fields["messages"] = raw(messages)
 
 
+def _text_or_empty(value: Raw | None) -> Raw:
+    return value if value and is_a(value, b'"') else raw("")
+
+
 def _adapt_calls(message: Fields, calls: list[Fields], wire: Wire) -> None:
-    if wire.reasoning_content and attempt(TEXT, message.get("reasoning_content")) is None:
-        message["reasoning_content"] = raw("")
     before = [call.copy() for call in calls]
     # Of parallel calls, only the first is signed.
     if wire.thought_signatures and not call_seal(attempt(ANY, calls[0].get("extra_content"))):

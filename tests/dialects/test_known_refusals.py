@@ -66,3 +66,11 @@ def test_groq_is_skipped_for_several_choices():
     assert "n" not in sent("chat", "groq", n=1)
     with pytest.raises(Uncarriable, match="`n`"):
         sent("chat", "groq", n=2)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_with_tools_every_past_answer_carries_reasoning_content(api):
+    history = [*kit.HELLO, {"role": "assistant", "content": "Hi"}, *kit.HELLO]
+    assert sent(api, "deepseek", messages=history)["messages"] == history
+    asked, answered, _ = sent(api, "deepseek", messages=history, tools=TOOLS[api])["messages"]
+    assert answered["reasoning_content"] == "" and "reasoning_content" not in asked
