@@ -5,7 +5,7 @@ import shlex
 
 import click
 
-from proxy.config.load import DEFAULT_PATH
+from proxy.config.load import DEFAULT_PATH, file_in_folder
 from proxy.config.starter import starter_text
 
 
@@ -16,7 +16,7 @@ from proxy.config.starter import starter_text
     "path",
     metavar="FILE",
     envvar="TIDEGATE_CONFIG",
-    default=DEFAULT_PATH,
+    default=lambda: file_in_folder() or DEFAULT_PATH,  # a new tidegate.yaml would hide a tidegate.yml
     help="Where to write; - prints it. Default: $TIDEGATE_CONFIG, else ./tidegate.yaml.",
 )
 def init(path: str) -> None:

@@ -14,6 +14,10 @@ class ConfigError(Exception):
     """Its message is fit to print and to log."""
 
 
+class MissingVariable(ConfigError):
+    """The mistake is in the environment, not in the file."""
+
+
 class Source:
     """Remembers where each value was written, so that a mistake found later can point at it."""
 
@@ -22,11 +26,11 @@ class Source:
         self.lines: dict[Place, int] = {}
         self.variables: dict[str, str] = {}  # those that the file used, by name
 
-    def mistake(self, place: Place, cause: str) -> ConfigError:
+    def mistake(self, place: Place, cause: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
         for name, value in self.variables.items():
             if len(value) >= _SHORTEST_SECRET:
                 cause = cause.replace(value, f"${{{name}}}")
-        return ConfigError(": ".join(filter(None, (self._position(place), dotted(place), cause))))
+        return kind(": ".join(filter(None, (self._position(place), dotted(place), cause))))
 
     def _position(self, place: Place) -> str | None:
         while place and place not in self.lines:

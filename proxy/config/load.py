@@ -19,6 +19,7 @@ from proxy.config.validate import validate
 from proxy.core.settings import HoldPolicy, RetryPolicy
 
 DEFAULT_PATH = "tidegate.yaml"
+FOUND_PATHS = (DEFAULT_PATH, "tidegate.yml")
 IN_MEMORY = ":memory:"
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 def load_config(path: str | None = None, environ: Mapping[str, str] = os.environ) -> Config:
     """From `path`, else $TIDEGATE_CONFIG, else ./tidegate.yaml, else the environment alone."""
-    path = path or environ.get("TIDEGATE_CONFIG") or (DEFAULT_PATH if os.path.lexists(DEFAULT_PATH) else None)
+    path = path or environ.get("TIDEGATE_CONFIG") or file_in_folder()
     if path is None:
         return _without_file(environ)
     path = os.path.expanduser(path)
@@ -37,6 +38,10 @@ def load_config(path: str | None = None, environ: Mapping[str, str] = os.environ
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     return parse_config(text, environ, path)
+
+
+def file_in_folder() -> str | None:
+    return next(filter(os.path.lexists, FOUND_PATHS), None)
 
 
 def parse_config(text: str, environ: Mapping[str, str], path: str = DEFAULT_PATH) -> Config:
@@ -139,7 +144,8 @@ def _route(name: str, section: RouteSection, retry: RetryPolicy, timeouts: Timeo
 def _job(name: str, section: JobSection, hold: HoldPolicy, source: Source) -> Job:
     job = Job(name=name, **{"max_wait": hold.evict_after, **section.given("needs", "limits")})
     limits = build_limits(section.limits, job.timezone, ("jobs", name), source)
-    return replace(job, needs=Needs(**section.needs.given()), limits=limits)
+    needs = Needs(**section.needs.given())
+    return replace(job, needs=needs, limits=limits, names_timezone=section.timezone is not None)
 
 
 def _client(name: str, section: ClientSection, source: Source) -> Client:

@@ -85,6 +85,7 @@ class Job(Struct, frozen=True, kw_only=True):
     route: str | None = None
     schedule: str | None = None
     timezone: str = "UTC"
+    names_timezone: bool = False
     priority: Priority = "normal"
     needs: Needs = Needs()
     limits: Limits = Limits()

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from proxy.config.errors import Place, Source, suggestion
+from proxy.config.errors import MissingVariable, Place, Source, suggestion
 from proxy.config.limits import build_limits
 from proxy.config.model import Key, Model, Provider
 from proxy.config.scalars import parse_secret
@@ -129,7 +129,7 @@ def _keys(
         if secrets is not None:
             raise source.mistake((*place, "keys"), "no key is left; for a server that needs none, say `none`")
         cause = f"${preset.key_variables[0]} is not set; set it, or give `keys` (a key, `caller` or `none`)"
-        raise source.mistake(place, cause)
+        raise source.mistake(place, cause, MissingVariable)
     words = [secret.lower() for secret in secrets or (NO_KEY,)]
     if words == [CALLER_KEYS]:
         return ()

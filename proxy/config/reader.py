@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from proxy.config.errors import ConfigError, Place, Source, quoted, suggestion, unknown
+from proxy.config.errors import ConfigError, MissingVariable, Place, Source, quoted, suggestion, unknown
 from proxy.config.scalars import Scalar
 from proxy.config.shape import ANCHOR_PREFIX, File, Section, fields_of
 from proxy.config.units import is_off
@@ -140,6 +140,9 @@ class _Reader:
             if section is File and name.startswith(ANCHOR_PREFIX):
                 continue
             if name not in fields:
+                if len(place) == 2 and place[1] in fields:
+                    cause = f"`{place[1]}` is read as an entry's name here; indent it under the entry above"
+                    raise self.source.mistake(place, cause)
                 raise self._at(key, place, _unknown_key(name, section))
             self.source.lines[*place, name] = _line(key)
             # An emptied list stays a list: a client whose routes are all commented out reaches none.
@@ -220,7 +223,7 @@ class _Reader:
                 self.source.variables[name] = value
                 return value
             if default is None:
-                raise self.source.mistake(place, self._unset(name))
+                raise self.source.mistake(place, self._unset(name), MissingVariable)
             return default
 
         return _REFERENCE.sub(substitute, text).strip()

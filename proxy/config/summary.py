@@ -40,6 +40,7 @@ def _settings(config: Config) -> list[Row]:
     if isinstance(state, RedisState):
         state = f"{without_credentials(state.url)}, prefix {state.prefix}"
     sizes = f"body {bounds.body / MIB:g}MiB, queued {bounds.queued / MIB:g}MiB"
+    counts = f"calls {bounds.calls}, names {bounds.names}"
     return [
         ("file", config.path or "none; providers come from the key variables that are set"),
         ("listen", str(Address(config.host, config.port))),
@@ -47,7 +48,7 @@ def _settings(config: Config) -> list[Row]:
         ("retry", _fields(config.retry)),
         ("hold", _fields(config.hold)),
         ("timeouts", _fields(config.timeouts)),
-        ("bounds", f"{sizes}, names {bounds.names}, drain {format_duration(bounds.drain)}"),
+        ("bounds", f"{sizes}, {counts}, drain {format_duration(bounds.drain)}"),
         ("notify", ", ".join(map(_webhook, config.notify)) or "the log only"),
     ]
 

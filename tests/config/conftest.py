@@ -1,6 +1,7 @@
 """Nothing here opens a socket: `check` and the loader call no provider."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,20 @@ def bare_surroundings(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name in keys or name.startswith("TIDEGATE_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def set_machine_zone():
+    """The machine is on UTC until a test says otherwise."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def set_zone(zone):
+            patch.setenv("TZ", zone)
+            time.tzset()
+
+        set_zone("UTC0")
+        yield set_zone
+    time.tzset()
 
 
 @pytest.fixture

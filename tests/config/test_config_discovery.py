@@ -118,3 +118,11 @@ def test_init_overwrites_nothing_and_explains_a_bad_path(tidegate):
     result = tidegate("init", "--config", "absent/a.yaml")
     assert (result.exit_code, "cannot be written" in result.stderr) == (1, True)
     assert "tidegate check --config 'my file.yaml'" in tidegate("init", "-c", "my file.yaml").stdout
+
+
+def test_a_file_named_yml_is_read_and_init_does_not_hide_it(tidegate):
+    Path("tidegate.yml").write_text("listen: 1")
+    assert tidegate("init").exit_code == 1
+    assert load_config(None, {}).port == 1
+    Path("tidegate.yaml").write_text("listen: 2")
+    assert load_config(None, {}).port == 2

@@ -1,10 +1,14 @@
 """The warnings of `tidegate check`."""
 
 from datetime import UTC, datetime
+from itertools import islice
+from zoneinfo import ZoneInfo
 
 import pytest
+from cronsim import CronSim
 
 from proxy.config.advice import warnings_for
+from proxy.config.demand import upcoming_slots
 
 JANUARY = datetime(2027, 1, 4, tzinfo=UTC)  # a Monday, whose next whole month is a short one
 SERVER = "base_url: 'http://127.0.0.1:9'"
@@ -96,3 +100,41 @@ def test_check_prints_a_warning_and_still_passes(check, text, words):
     assert result.exit_code == 0
     assert words in result.stdout
     assert result.stdout.endswith("The configuration is valid, with 1 warning.\n")
+
+
+@pytest.mark.parametrize("start", ["2027-03-28 00:41:07", "2027-10-31 00:41:07"])  # the clocks change
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Asia/Kolkata"])
+@pytest.mark.parametrize(
+    "schedule", ["*/10 * * * * *", "5,35 10-20 2 * * *", "*/7 1-3 * * 0", "30 * 1,31 * 1", "30 2 * * *"]
+)
+def test_slots_are_those_of_the_cron_library(load, schedule, zone, start):
+    now = datetime.fromisoformat(start).replace(tzinfo=ZoneInfo(zone))
+    config = load(file("", job(schedule, more=f"timezone: {zone}")))
+    times = upcoming_slots(config, now.timestamp())["a"].times[:1500]
+    assert len(times) > 80
+    assert times == [slot.timestamp() for slot in islice(CronSim(schedule, now), len(times))]
+
+
+@pytest.mark.parametrize(
+    ("zone", "entry", "warned"),
+    [
+        ("CET-1", job("0 9 * * *"), True),
+        ("EST5", job("0 9 * * *"), True),
+        ("GMT0BST,M3.5.0/1,M10.5.0", job("0 9 * * *"), True),
+        ("IST-5:30", job("0 * * * *"), True),
+        ("CET-1", job("0 * * * *"), False),
+        ("CET-1", job("0 9 * * *", more="timezone: UTC"), False),
+        ("UTC0", job("0 9 * * *"), False),
+    ],
+)
+def test_a_job_that_cron_would_start_at_another_hour(warnings, set_machine_zone, zone, entry, warned):
+    set_machine_zone(zone)
+    assert ["set its `timezone`" in warning for warning in warnings(file("", entry))] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("listed", "warned"), [("gpt5-mini", True), ("gpt-5-mini", False), ("gpt-5-nano", False)]
+)
+def test_limits_on_a_misspelt_model(warnings, listed, warned):
+    text = file(f"models: {{{listed}: {{limits: {{rpm: 3}}}}}}") + "routes: {main: p/gpt-5-mini}"
+    assert ["do not apply to p/gpt-5-mini" in warning for warning in warnings(text)] == [True] * warned
