@@ -14,6 +14,8 @@ def hold(target: str, duration: str, reason: str | None, url: str) -> None:
     """Keep calls from TARGET (provider/model, or a whole provider) for a time."""
     answer = Remote(url).ask("POST", "/hold", {"target": target, "for": duration, "reason": reason})
     click.echo(f"{target} is held until {answer['until']}")
+    if warning := answer.get("warning"):
+        click.echo(f"warning: {warning}", err=True)
 
 
 @click.command()

@@ -62,7 +62,9 @@ class Remote:
             message = printable(str(problem.get("message")))
             if response.status >= 500:
                 raise NoProxy(message)
-            raise Failure(message + ("; set $TIDEGATE_KEY" if response.status == 401 else ""), BAD_CONFIG)
+            if response.status == 401:
+                message += f"; {'check' if self.key else 'set'} $TIDEGATE_KEY"
+            raise Failure(message, BAD_CONFIG)
         if response.status in (404, 405):
             raise NoProxy(f"what answers at {self.url} is not Tidegate")
         return answer
