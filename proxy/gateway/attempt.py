@@ -21,6 +21,7 @@ from proxy.dialects.history import BYTES_PER_TOKEN
 from proxy.gateway.call import Call, Leg, owner_name
 from proxy.gateway.context import Reply
 from proxy.gateway.headers import add_own_credentials, call_headers, reply_headers, stamped
+from proxy.gateway.misdirection import misdirected
 from proxy.gateway.mouth import Mouth
 from proxy.gateway.redaction import blank, cut_at_prompt, secrets_among
 from proxy.gateway.upstream import Fault, Response, Upstream
@@ -210,6 +211,8 @@ class Attempt:
         verdict = judge(
             status, response.headers, body[:LONGEST_ERROR], self._store.now(), provider.preset, provider.rules
         )
+        if outage := misdirected(call, exchange.path, status, verdict):
+            return outage
         if status == LOOP_DETECTED or self._spares_target(verdict):
             verdict = Verdict("bad_request", reason=verdict.reason, rule=verdict.rule)
         if verdict.kind == "overloaded":

@@ -9,7 +9,7 @@ from proxy.dialects.base import Request
 from proxy.dialects.errors import error_body, error_event
 from proxy.gateway.admission import Admission
 from proxy.gateway.attempt import Attempt
-from proxy.gateway.call import Call
+from proxy.gateway.call import Call, Leg
 from proxy.gateway.context import Caller, Rejected, Reply
 from proxy.gateway.headers import stamped
 from proxy.gateway.mouth import Mouth
@@ -48,7 +48,7 @@ async def reject(
 async def refuse(call: Call, mouth: Mouth, admission: Admission, store: Store) -> Reply | None:
     """No target can take the call, or none in time."""
     request, caller, report = call.request, call.caller, call.report
-    if request.api == "count_tokens":
+    if request.api == "count_tokens" and not any(map(_found_malformed, call.legs)):
         return _estimate(call)
     if all(map(own_fault, call.legs)):
         return await _blame_caller(call, mouth, store.now())
@@ -69,6 +69,12 @@ async def refuse(call: Call, mouth: Mouth, admission: Admission, store: Store) -
     headers = stamped(standing.headers(caller, now), report, len(report.verdicts))
     headers["content-type"] = "application/json"
     return Reply(status, headers, error_body(caller.dialect, status, code, message, resets_at))
+
+
+def _found_malformed(leg: Leg) -> bool:
+    """Other complaints say only that this server cannot count, or that the prompt is long."""
+    at_fault = leg.is_first and leg.verdict is not None and leg.verdict.kind == "bad_request"
+    return at_fault and leg.error is not None and leg.error.status in (400, 422)
 
 
 def _estimate(call: Call) -> Reply:

@@ -1,6 +1,6 @@
 """Holds set and ended by hand, on `provider/model` or on a whole provider."""
 
-from proxy.config.errors import unknown
+from proxy.config.errors import suggestion, unknown
 from proxy.config.model import Target
 from proxy.core.health import Hold, Release
 from proxy.core.quota import Quota
@@ -17,6 +17,15 @@ async def hold_by_hand(gateway: Gateway, name: str, seconds: float, reason: str)
     else:
         gate = provider_gate(directory.config.providers[target.provider])
     return await store.apply(Hold(gate, seconds, reason))
+
+
+def doubt_about(directory: Directory, name: str) -> str | None:
+    """Any model can be held, so a misspelt one would be, while calls went on to the one that was meant."""
+    target = _target(directory, name)
+    known = [desk.label for desk in directory.desks() if desk.model and desk.provider.name == target.provider]
+    if not target.model or not known or str(target) in known:
+        return None
+    return f"no route names this model and no call has used it; {suggestion(name, known)}"
 
 
 async def release_by_hand(gateway: Gateway, name: str) -> int:

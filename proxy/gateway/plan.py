@@ -30,12 +30,15 @@ def named_route(directory: Directory, model: str, caller: Caller) -> Route:
     route = directory.route(model, caller.dialect)
     if route is None:
         names = reachable_routes(directory, caller)
-        close = get_close_matches(model, names, 1)
+        unrestricted = not (caller.client and caller.client.routes is not None)
+        # An agent that was written for a provider asks for the bare name of one of its models.
+        same = [desk.label for desk in directory.desks() if unrestricted and desk.model == model]
+        close = same or get_close_matches(model, names, 1)
         message = f"there is no route for the model {model!r}" + (
             f"; did you mean {close[0]!r}?" if close else "."
         )
         message += f" Routes: {', '.join(names[:MOST_ROUTES_LISTED]) or 'none'}."
-        if not (caller.client and caller.client.routes is not None):
+        if unrestricted:
             message += f" Or ask for provider/model, of: {', '.join(directory.config.providers) or 'none'}."
         raise Rejected(404, "model_not_found", message)
     if caller.client and not reaches(caller.client, route, model):

@@ -36,6 +36,8 @@ def admit(visit: Visit, access: str) -> None:
         return
     elif visit.client is None:
         message = "this proxy needs a client's key, as the API key or in `x-tidegate-key`"
+        if visit.credential or visit.request.headers.get("x-tidegate-key"):
+            message = "the key given is not one of this proxy's `clients`"
         raise Rejected(401, "invalid_api_key", message)
     elif access == "admin" and not visit.client.admin:
         raise Rejected(403, "admin_only", f"this needs an admin's key, and {visit.client.name} is no admin")

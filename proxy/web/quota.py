@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from proxy.config.errors import quoted, suggestion
 from proxy.config.model import Needs
 from proxy.config.units import parse_count, parse_duration
 from proxy.core.limits import timestamp
 from proxy.gateway.context import Rejected
-from proxy.gateway.holds import hold_by_hand, release_by_hand
+from proxy.gateway.holds import doubt_about, hold_by_hand, release_by_hand
 from proxy.web.caller import read_caller
 from proxy.web.endpoint import Endpoint, Visit, json_reply
 
@@ -25,11 +26,22 @@ def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
         raise Rejected(400, "invalid_parameter", f"`{name}`: {error}") from None
 
 
+def _no_route(visit: Visit) -> str:
+    name, jobs = visit.request.query.get("job"), visit.service.config.jobs
+    if not name:
+        return visit.required("route")
+    if name in jobs:
+        raise Rejected(400, "invalid_parameter", f"job {name} has no `route`; give it one, or name one here")
+    hint = suggestion(name, jobs)
+    message = f"the configuration has no job {quoted(name)}; "
+    raise Rejected(404, "job_not_found", message + (hint if hint.endswith("?") else "name a route as well"))
+
+
 async def preflight(visit: Visit) -> web.Response:
     service, query = visit.service, visit.request.query
     caller = read_caller(visit, "openai", query.get("job"))
     job = caller.job
-    route = query.get("route") or (job and job.route) or visit.required("route")
+    route = query.get("route") or (job and job.route) or _no_route(visit)
     usual = job.needs if job else Needs()
     tokens, requests = (
         _parsed(name, query[name], parse_count) if query.get(name) else getattr(usual, name)
@@ -60,8 +72,9 @@ async def hold(visit: Visit) -> web.Response:
     reason = (
         "held by hand" + (f" ({visit.client.name})" if visit.client else "") + (f": {note}" if note else "")
     )
+    warning = doubt_about(visit.service.gateway.directory, target)
     until = await hold_by_hand(visit.service.gateway, target, seconds, reason)
-    return json_reply({"target": target, "until": timestamp(until)})
+    return json_reply({"target": target, "until": timestamp(until), "warning": warning})
 
 
 async def release(visit: Visit) -> web.Response:

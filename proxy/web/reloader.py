@@ -1,12 +1,12 @@
-"""Takes up a changed configuration file. One that is refused leaves the old one running."""
+"""Takes up a new or changed configuration file. One that is refused leaves the old one running."""
 
 import asyncio
 import logging
 import os
 from contextlib import suppress
 
-from proxy.config.errors import ConfigError
-from proxy.config.load import load_config
+from proxy.config.errors import ConfigError, MissingVariable
+from proxy.config.load import file_in_folder, load_config
 from proxy.config.model import Config
 from proxy.web.service import Service
 
@@ -28,7 +28,7 @@ class Reloader:
         seen = self._loaded
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_EVERY if self._service.config.path else None):
+                async with asyncio.timeout(LOOK_EVERY):
                     await self._asked.wait()
             before, seen = seen, self._stamp()
             # A file must stand still for one look, or an editor's half-written copy could be taken.
@@ -39,7 +39,7 @@ class Reloader:
 
     def _stamp(self) -> tuple[int, int, int] | None:
         try:
-            found = os.stat(self._service.config.path or "")
+            found = os.stat(self._service.config.path or file_in_folder() or "")
         except OSError:
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns
@@ -57,7 +57,11 @@ class Reloader:
 
 
 def reread(old: Config) -> Config:
-    new = load_config(old.path)
+    try:
+        new = load_config(old.path)
+    except MissingVariable as error:
+        # `tidegate check` may pass, in a shell that has it.
+        raise ConfigError(f"{error} (a running proxy sees no new variable: restart it)") from None
     if old.providers and not new.providers:
         raise ConfigError(f"{new.path}: it names no provider")
     if (old.host, old.port) != (new.host, new.port):
