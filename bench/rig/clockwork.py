@@ -96,9 +96,11 @@ class _Response:
 class FakeProvider:
     """Chat Completions, not streamed, behind the simulated provider's limiter. Takes `Behaviour`'s fields."""
 
-    def __init__(self, transit: float = 0.02, **settings: Any) -> None:
+    def __init__(self, transit: float = 0.02, handshake: float = 0.0, **settings: Any) -> None:
         self.behaviour = replace(Behaviour(latency=0.5), **settings)
         self.transit = transit  # each way, give or take a half
+        self.handshake = handshake  # for a call that finds no idle connection, so that others overtake it
+        self._idle = 0
         self.fault: Callable[[], Raw | Error | None] | None = None  # what it answers instead, if anything
         self.calls: list[Seen] = []  # listings of models are left out
         self.peak_in_flight = 0
@@ -114,7 +116,8 @@ class FakeProvider:
         return self._limiters[key]
 
     async def answer(self, key: str, body: Json) -> Raw:
-        await asyncio.sleep(self.transit * random.uniform(0.5, 1.5))
+        connecting, self._idle = 0.0 if self._idle else self.handshake, max(0, self._idle - 1)
+        await asyncio.sleep(connecting + self.transit * random.uniform(0.5, 1.5))
         reply = Raw(200, {"data": []})
         if body:
             self.calls.append(call := Seen(now(), key, body))
@@ -126,6 +129,7 @@ class FakeProvider:
             )
             call.status = reply.status
         await asyncio.sleep(self.transit * random.uniform(0.5, 1.5))
+        self._idle += 1
         return reply
 
     async def _generate(self, call: Seen) -> Raw | Error:

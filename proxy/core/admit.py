@@ -158,7 +158,7 @@ class Admit(Struct):
             quota.surge.step = WARY_STEP
         quota.surge.take(now)
         quota.accepted += 1
-        ticket.crowd = quota.surge.used - 1
+        ticket.crowd = min(quota.surge.lately, quota.calls(now)) - 1
         ticket.number = quota.sent = quota.sent + 1
         ticket.sent_input = quota.sent_input = quota.sent_input + demand.input
         ticket.sent_output = quota.sent_output = quota.sent_output + demand.output

@@ -10,6 +10,7 @@ WARY_STEP = 0.7  # a limit is declared, or it has just refused a call
 QUICK_STEP = 0.2
 GROWTH = 0.7
 IDLE_HALF_LIFE = 5.0
+LATELY = 2.0  # about the longest that a call takes to arrive, with a new connection to open
 
 
 class Surge(Struct, omit_defaults=True):
@@ -23,6 +24,7 @@ class Surge(Struct, omit_defaults=True):
     step: float = BLIND_STEP
     used: float = 0.0
     at: float = 0.0
+    lately: float = 0.0  # calls let through, each fading as it grows old
 
     def used_at(self, now: float) -> float:
         used = self.used - (now - self.at) * self.width / self.step if now > self.at else self.used
@@ -41,6 +43,8 @@ class Surge(Struct, omit_defaults=True):
             self.width += GROWTH
         if idle > 0:
             self.at = now
+            self.lately *= 0.5 ** (idle / LATELY)
+        self.lately += 1
 
     def answer(self) -> None:
         if self.used > 0:

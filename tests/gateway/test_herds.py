@@ -45,6 +45,13 @@ HERDS = {
     "tpm, no headers": ({"quota": "tpm", "headers": "none"}, 0.05, 1.1),
     "rpm learned": ({"declared": False}, 0.02, 1.08),
     "tpm learned": ({"declared": False, "quota": "tpm"}, 0.02, 1.08),
+    # Calls on open connections overtake those that must connect, so their headers show too much room.
+    "rpm learned, slow to connect": ({"declared": False, "handshake": 1.0}, 0.03, 1.08),
+    "tpm learned, slow to connect": (
+        {"declared": False, "quota": "tpm", "handshake": 0.3, "size": 3},
+        0.02,
+        1.08,
+    ),
     "bare 429s": ({"declared": False, "quota": "rps"} | BARE, 0.15, 1.2),
     **{
         f"{window} window, {name}": ({"window": window} | hints, 0.08, 1.12)
