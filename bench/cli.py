@@ -1,29 +1,22 @@
-"""`python -m bench`. A subcommand's module is imported only when it runs."""
-
-from importlib import import_module
+"""`python -m bench`."""
 
 import click
 
-# Each module holds a click command of the same name as its key.
-MODULES = {
-    "run": "bench.scenarios.command",
-    "load": "bench.load.command",
-    "speed": "bench.speed.command",
-    "stress": "bench.stress.command",
-    "fleet": "bench.fleet.command",
-    "demo": "bench.demo.command",
-}
+from proxy.cli.lazy import LazyGroup
 
 
-class Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(MODULES)
+class Commands(LazyGroup):
+    modules = {
+        "run": "bench.scenarios.command",
+        **{name: f"bench.{name}.command" for name in ("fleet", "load", "speed", "stress", "demo")},
+    }
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULES:
-            return None
-        command: click.Command = getattr(import_module(MODULES[cmd_name]), cmd_name)
-        return command
+        try:
+            return super().get_command(ctx, cmd_name)
+        except ModuleNotFoundError as error:
+            fix = "pip install -c constraints.txt -e '.[bench]'"
+            raise click.ClickException(f"The bench needs {error.name}. Install it with: {fix}") from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

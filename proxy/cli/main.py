@@ -1,32 +1,18 @@
-"""The `tidegate` command. A subcommand's module is imported only when it runs, so that each starts fast."""
+"""The `tidegate` command."""
 
-from importlib import import_module
 from typing import Any
 
 import click
 
-MODULES = {
-    "serve": "serve",
-    "check": "check",
-    "init": "init",
-    "status": "status",
-    "preflight": "preflight",
-    "run": "run",
-    "hold": "holds",
-    "release": "holds",
-    "explain": "explain",
-}
+from proxy.cli.lazy import LazyGroup
 
 
-class Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(MODULES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULES:
-            return None
-        command: click.Command = getattr(import_module(f"proxy.cli.{MODULES[cmd_name]}"), cmd_name)
-        return command
+class Commands(LazyGroup):
+    modules = {
+        **{name: f"proxy.cli.{name}" for name in ("serve", "check", "init", "status", "preflight", "run")},
+        **dict.fromkeys(("hold", "release"), "proxy.cli.holds"),
+        "explain": "proxy.cli.explain",
+    }
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -34,7 +20,7 @@ class Commands(click.Group):
         except click.UsageError as error:
             from proxy.cli.slips import usage_hint
 
-            if hint := usage_hint(error, ctx.invoked_subcommand, MODULES):
+            if hint := usage_hint(error, ctx.invoked_subcommand, self.modules):
                 raise click.UsageError(f"{error.format_message()}\n{hint}", error.ctx) from None
             raise
 

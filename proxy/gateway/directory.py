@@ -123,10 +123,6 @@ class Directory:
     def desks(self) -> Iterator[Desk]:
         return iter(self._desks.values())
 
-    def keyrings(self) -> Iterator[Keyring]:
-        yield from (desk.keys for desk in self._desks.values())
-        yield from self._callers.values()
-
     def budgets(self, caller: Caller) -> tuple[Gate, ...]:
         job = self.job_gates.get(caller.job.name) if caller.job else None
         client = self.client_gates.get(caller.client.name) if caller.client else None
