@@ -78,6 +78,7 @@ def _tensorzero_config(plan: Plan) -> Json:
     config: Json = {
         "gateway": {"disable_pseudonymous_usage_analytics": True, "observability": {"enabled": False}},
         "models": {},
+        "object_storage": {"type": "disabled"},  # or it refuses images
         "embedding_models": {},
         "functions": {},
     }
