@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from proxy.gateway.context import Rejected
+from proxy.web.encodings import DECODERS, decode
 from proxy.web.service import Service
 
-ENCODINGS = frozenset({"identity", "gzip", "deflate", "zstd"})  # aiohttp decodes them, a piece at a time
 LONGEST_PAUSE = 60.0
 FEW_CALLS = 20  # too few to use up anything
 USABLE_DESCRIPTORS = 0.8  # the rest are for reaching providers, and for refusing callers
@@ -36,7 +36,8 @@ class Body:
 
     async def read(self, request: web.BaseRequest) -> bytes:
         headers, content = request.headers, request.content
-        if "content-encoding" in headers and headers["content-encoding"].lower() not in ENCODINGS:
+        encoding = headers.get("content-encoding", "identity").lower()
+        if encoding != "identity" and encoding not in DECODERS:
             raise Rejected(415, "unsupported_encoding", "`Content-Encoding` must be gzip, deflate or zstd")
         if self._service.calls > FEW_CALLS or self._service.calls > self._service.config.bounds.calls:
             self._check_room(request)
@@ -56,11 +57,16 @@ class Body:
         except TimeoutError:
             raise Rejected(408, "request_timeout", "the request body stopped arriving") from None
         except (web.RequestPayloadError, HttpProcessingError):
-            message = "the request body is cut short, or is not in its `Content-Encoding`"
-            raise Rejected(400, "invalid_body", message) from None
+            raise Rejected(400, "invalid_body", "the request body is cut short") from None
         except ConnectionError:
             raise asyncio.CancelledError from None
-        return body.getvalue()
+        if encoding == "identity":
+            return body.getvalue()
+        plain = await asyncio.to_thread(
+            decode, encoding, body.getvalue(), self._service.config.bounds.body + 1
+        )
+        self._reserve(len(plain))
+        return plain
 
     def _check_room(self, request: web.BaseRequest) -> None:
         if self._service.calls > (most := self._service.config.bounds.calls):

@@ -47,6 +47,7 @@ async def serving(
     server = web.Server(
         partial(handle, service),
         handler_cancellation=True,
+        auto_decompress=False,
         access_log=None,
         logger=_http_log,
         max_line_size=LONGEST_HEADER,

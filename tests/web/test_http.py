@@ -5,6 +5,7 @@ import gzip
 import json
 import ssl
 import sys
+import zlib
 
 import pytest
 import trustme
@@ -49,14 +50,17 @@ async def test_a_long_body_arrives_as_it_came_but_for_its_model(provider, tidega
     assert list(sim.calls[0].body.items()) == list((call | {"model": "sim"}).items())
 
 
-async def test_brotli_is_refused_by_name(provider, tidegate):
-    proxy = await tidegate(await provider())
-    answer = await proxy.post("/v1/chat/completions", data=CALL, headers={"content-encoding": "br"})
-    assert answer.status in (400, 415)  # aiohttp gets there first, unless Brotli is installed
-    assert b"content-encoding" in answer.body.lower()
+@pytest.mark.parametrize("encoding", ["gzip", "zstd", "deflate"])
+async def test_a_compressed_body_is_decoded_only_as_far_as_the_bound(provider, tidegate, encoding):
+    proxy = await tidegate(await provider(), bounds={"body": "100kB"})
+    pack, headers = PACKERS.get(encoding, zlib.compress), {"content-encoding": encoding}
+    # Were the last read to its end, it would be found to be cut short.
+    bodies = pack(CALL), pack(CALL)[:-5], pack(b" " * 5_000_000)[:-5]
+    answers = [await proxy.post("/v1/chat/completions", data=body, headers=headers) for body in bodies]
+    assert [answer.status for answer in answers] == [200, 400, 413]
 
 
-@pytest.mark.parametrize(("encoding", "status"), [("compress", 415), ("gzip, gzip", 415), ("gzip", 400)])
+@pytest.mark.parametrize(("encoding", "status"), [("br", 415), ("gzip, gzip", 415), ("gzip", 400)])
 async def test_an_unknown_or_broken_encoding_is_explained(provider, tidegate, encoding, status):
     proxy = await tidegate(await provider())
     answer = await proxy.post("/v1/chat/completions", data=CALL, headers={"content-encoding": encoding})

@@ -1,0 +1,40 @@
+"""Compressed request bodies.
+
+aiohttp could decode them, but it goes on decoding a body that has been refused, and stalls all other calls.
+"""
+
+import gzip
+import sys
+import zlib
+from collections.abc import Callable
+from io import BytesIO
+
+from proxy.gateway.context import Rejected
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+
+def _inflate(body: bytes, most: int) -> bytes:
+    inflater = zlib.decompressobj()
+    plain = inflater.decompress(body, most)
+    if not inflater.eof and len(plain) < most:
+        raise EOFError
+    return plain
+
+
+DECODERS: dict[str, Callable[[bytes, int], bytes]] = {
+    "gzip": lambda body, most: gzip.GzipFile(fileobj=BytesIO(body)).read(most),
+    "zstd": lambda body, most: zstd.ZstdFile(BytesIO(body)).read(most),
+    "deflate": _inflate,
+}
+
+
+def decode(encoding: str, body: bytes, most: int) -> bytes:
+    """The body, or its first `most` bytes."""
+    try:
+        return DECODERS[encoding](body, most)
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
+        raise Rejected(400, "invalid_body", "the request body is not in its `Content-Encoding`") from None
