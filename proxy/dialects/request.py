@@ -43,6 +43,7 @@ _ID_FIELDS = (
 )
 _GENERATING = frozenset({"completions", "complete", "fim/completions", "responses/compact"})
 _LONGEST_FORM_VALUE = 1024
+MOST_COMMAS = 2_000_000  # bounds the number of values, each of which may take 50 times its size to read
 
 
 class _Tool(Struct):
@@ -70,6 +71,8 @@ def read_request(method: str, path: str, content_type: str, body: bytes) -> Requ
 
 def _read_understood(request: Request) -> None:
     api = request.api
+    if len(request.body) > 2 * MOST_COMMAS and request.body.count(b",") > MOST_COMMAS:
+        raise Malformed(f"the request body has over {MOST_COMMAS:,} commas, more than a model can read")
     request.fields = fields = require(FIELDS, request.body, "the request body")
     request.model = field(fields, "model", TEXT)
     if not request.model:

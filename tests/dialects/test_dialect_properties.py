@@ -155,6 +155,12 @@ def test_deep_nesting_is_a_bad_request(api, field):
         read_request("POST", PATHS[api], "application/json", body)
 
 
+def test_millions_of_empty_turns_are_refused_unread():
+    body = b'{"model": "m", "messages": [%b{}]}' % (b"{}," * 2_000_001)
+    with pytest.raises(Malformed, match="over 2,000,000 commas"):
+        read_request("POST", PATHS["chat"], "application/json", body)
+
+
 def depths_near_the_limit():
     """Here one pass over a value can succeed, and a later one from a deeper stack cannot."""
     frames, frame = 0, sys._getframe()
