@@ -269,7 +269,8 @@ class MessagesStream(_Understood[MessagesEvent]):
 
 class ResponsesStream(_Understood[ResponsesEvent]):
     plain = re.compile(
-        rb'\ndata: ?\{"type": ?"response\.[a-z_]++\.delta"(?:[^"\n]*+"[^"\n]*+")*?, ?"delta": ?' + _TEXT
+        rb'\ndata: ?\{"type": ?"response\.(?!audio)[a-z_]++\.delta"(?:[^"\n]*+"[^"\n]*+")*?[^"\n]*+"delta": ?'
+        + _TEXT
     )
     decoder = json.Decoder(ResponsesEvent)
 
