@@ -352,3 +352,12 @@ def test_what_cannot_be_carried_is_refused_with_the_reason(caller, fields, reaso
 def test_values_that_ask_for_nothing_are_dropped():
     hints = {"n": 1, "logprobs": False, "logit_bias": {}, "seed": 1, "tools": None, "tool_choice": "auto"}
     assert set(sent("chat", "messages", **hints)) == {"model", "messages", "max_tokens"}
+
+
+@pytest.mark.parametrize("start", ["A", "\n\t ", "é", '"', "\\", "\u2003"])
+def test_long_text_reaches_messages_whole_and_blank_text_does_not(start):
+    text, blank = start + 'caf\u00e9 "quoted" \\ \n' * 100, " \n" * 600
+    turns = [("system", text), ("user", text), ("assistant", blank), ("user", blank)]
+    body = sent("chat", "messages", messages=[{"role": role, "content": said} for role, said in turns])
+    assert body["system"] == [{"type": "text", "text": text}]
+    assert body["messages"] == [{"role": "user", "content": [{"type": "text", "text": text}]}]

@@ -18,11 +18,11 @@ _LONGEST_QUOTE = 64
 
 
 class Media(Struct, gc=False):
-    """An image or a PDF: inline as `data`, or at `url`."""
+    """An image, a PDF or a text too long to be worth decoding: inline as `data`, or at `url`."""
 
-    kind: Literal["image", "pdf"]
+    kind: Literal["image", "pdf", "text"]
     media_type: str = ""
-    data: memoryview | None = None  # base64, as it stands between its JSON quotes
+    data: memoryview | None = None  # base64 or text, as it stands between its JSON quotes
     url: str | None = None
     name: str | None = None
     detail: str | None = None

@@ -1,10 +1,11 @@
 """Reads a Chat Completions call into the shared form."""
 
+import re
 from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from proxy.dialects.jsontext import ABSENT, FLAG, NUMBER, TEXT, Fields, field, is_a
+from proxy.dialects.jsontext import ABSENT, FLAG, NULL, NUMBER, TEXT, Fields, field, is_a, require
 from proxy.dialects.translation import form
 from proxy.dialects.translation.form import Call, Media, Part, cannot_carry, tool_alias
 from proxy.dialects.translation.media import file_in, image_at
@@ -59,7 +60,7 @@ class _Allowed(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     role: str
-    content: str | list[_Part] | None = None
+    content: Raw = NULL
     refusal: str | None = None
     tool_calls: list[_Tool] | None = None
     tool_call_id: str | None = None
@@ -89,6 +90,9 @@ class Schema(Struct, gc=False):
 
 
 _MESSAGES = json.Decoder(list[_Message])
+_CONTENT: json.Decoder[str | list[_Part] | None] = json.Decoder(str | list[_Part] | None)
+_LONG_TEXT = 500
+_PLAINLY_TEXT = re.compile(rb'"(?: |\\[nrt])*+[!#-\[\]-~]')  # a string that is not blank
 _TOOLS = json.Decoder(list[_Tool])
 _CHOICE: json.Decoder[str | _Tool] = json.Decoder(str | _Tool)
 _FORMAT = json.Decoder(Schema)
@@ -103,8 +107,8 @@ def read(fields: Fields) -> Call:
     call.stop = [stop] if isinstance(stop, str) else stop
     if wanted := field(fields, "response_format", _FORMAT):
         call.format = wanted.as_format()
-    for message in field(fields, "messages", _MESSAGES) or ():
-        _add_message(call, message)
+    for index, message in enumerate(field(fields, "messages", _MESSAGES) or ()):
+        _add_message(call, message, _content(message, index))
     for tool in field(fields, "tools", _TOOLS) or ():
         function = tool.as_function()
         call.offer(form.Tool(function.name, function.description, function.parameters, bool(function.strict)))
@@ -128,11 +132,9 @@ def read_hints(fields: Fields) -> Call:
     )
 
 
-def _add_message(call: Call, message: _Message) -> None:
+def _add_message(call: Call, message: _Message, content: list[str | Media]) -> None:
     if message.function_call or message.audio:
         raise cannot_carry("a message with `function_call` or `audio`")
-    given = message.content or message.refusal or []
-    content: list[str | Media] = [given] if isinstance(given, str) else [_part(part) for part in given]
     if message.role == "tool":
         call.add("user", [form.ToolResult(message.tool_call_id or "", content)])
         return
@@ -141,6 +143,13 @@ def _add_message(call: Call, message: _Message) -> None:
         function = made.as_function()
         parts.append(form.ToolCall(made.id, tool_alias(function.name), function.arguments or "{}"))
     call.add(form.role_of(message.role), parts)
+
+
+def _content(message: _Message, index: int) -> list[str | Media]:
+    if len(message.content) > _LONG_TEXT and _PLAINLY_TEXT.match(view := memoryview(message.content)):
+        return [Media("text", data=view[1:-1])]
+    given = require(_CONTENT, message.content, f"`messages[{index}].content`") or message.refusal or []
+    return [given] if isinstance(given, str) else [_part(part) for part in given]
 
 
 def _part(part: _Part) -> str | Media:
