@@ -26,10 +26,6 @@ class Path(Struct, frozen=True):
     target: Gate
     provider: Gate
 
-    @property
-    def gates(self) -> tuple[Gate, ...]:
-        return self.model, self.key, self.target, self.provider
-
 
 class Ticket(Struct):
     """An admitted call. It must be settled exactly once."""

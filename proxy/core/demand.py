@@ -34,7 +34,6 @@ class Gate(Struct, frozen=True):
     charging: Charging = "actual"
     cache_reads_count: bool = True
     headroom: float = 0.0
-    counts_money: bool = False
 
 
 def make_gate(
@@ -65,7 +64,6 @@ def make_gate(
         charging,
         cache_reads_count,
         headroom,
-        any(limit.meter == "usd" for limit in limits.rates),
     )
 
 

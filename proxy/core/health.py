@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from proxy.core.admit import Path, Ticket
+from proxy.core.admit import Path, Ticket, gates_of
 from proxy.core.demand import Gate
 from proxy.core.learning import learn, refused
 from proxy.core.notices import Notice, close_incident, open_incident
@@ -67,7 +67,7 @@ class Observe(Struct):
 
     def _passed(self, records: Records, now: float) -> None:
         ticket, path = self.ticket, self.ticket.path
-        for gate in (path.model, path.key, path.target, path.provider):
+        for gate in gates_of(path, ()):
             quota = records.read(gate.name, Quota)
             if quota is None or not (quota.block or quota.failures or quota.unproven):
                 continue

@@ -150,7 +150,7 @@ def read_history(api: Api, conversation: Raw | None) -> History:
 
 
 def escape_surplus(body: bytes) -> int:
-    """About how many bytes `\\uXXXX` escapes take beyond the same text in UTF-8. Long bodies are sampled."""
+    """About how many bytes `\\u` escapes take beyond the same text in UTF-8. Long bodies are sampled."""
     windows, width = 16, 256
     if len(body) <= windows * width:
         return 3 * body.count(b"\\u")

@@ -68,13 +68,11 @@ def ask_for_usage(fields: Fields, wire: Wire) -> bool:
 
 
 def _rename_cap(fields: Fields, wanted: str) -> None:
-    given = NULL
-    for name in CAP_FIELDS["chat"]:
-        cap = fields.pop(name, NULL)
-        if given == NULL:
-            given = cap
-    if given != NULL:
-        fields[wanted] = given
+    caps = [fields.pop(name) for name in CAP_FIELDS["chat"] if name in fields]
+    for cap in caps:
+        if cap != NULL:
+            fields[wanted] = cap
+            return
 
 
 def _adapt_messages(fields: Fields, wire: Wire) -> None:

@@ -7,7 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from proxy.core.admit import Admit, AdmitInTurn, Path, Settle, Ticket, Withdraw, is_claimed, trial_is_due
+from proxy.core.admit import (
+    Admit,
+    AdmitInTurn,
+    Path,
+    Settle,
+    Ticket,
+    Withdraw,
+    gates_of,
+    is_claimed,
+    trial_is_due,
+)
 from proxy.core.demand import Demand
 from proxy.core.obstacles import QUEUEING, Asker, Obstacle
 from proxy.core.queue import FairQueue, FlowKey
@@ -95,7 +105,7 @@ class Lane:
         self._rethink = rethink
         self._done = done
         self._woken = asyncio.Event()
-        self._watched = {gate.name for path in keyring.paths for gate in path.gates}
+        self._watched = {gate.name for path in keyring.paths for gate in gates_of(path, ())}
         self._claimed: str | None = None
         self._reviewed = 0.0
         self._run = 1  # how many calls to ask for next: it grows while all are admitted

@@ -1,7 +1,6 @@
 """Which targets and keys a call may use, and in what order."""
 
 from difflib import get_close_matches
-from operator import attrgetter
 
 from proxy.config.model import Provider, Route, Target
 from proxy.config.routing import reaches
@@ -14,7 +13,6 @@ from proxy.gateway.directory import NO_MODEL, Desk, Directory
 SUBSCRIPTION_TOKEN = "sk-ant-oat"
 MOST_ROUTES_LISTED = 50
 TOKEN_COUNTS = ("messages/count_tokens", "responses/input_tokens")
-_COUNTS_MONEY = attrgetter("counts_money")
 
 
 def find_route(directory: Directory, request: Request, caller: Caller, issuers: dict[str, str]) -> Route:
@@ -139,7 +137,7 @@ def _check(leg: Leg, desk: Desk, call: Call) -> None:
 def _counts_money(leg: Leg, call: Call) -> bool:
     path = leg.keyring.paths[0]
     gates: tuple[Gate, ...] = (path.model, path.provider, *call.budgets)
-    return any(map(_COUNTS_MONEY, gates))
+    return any(limit.meter == "usd" for gate in gates for _, limit in gate.caps)
 
 
 def _same_model(model: str, other: str) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.config.model import Needs
-from proxy.core.admit import Path, Ticket, best_path, trial_is_due
+from proxy.core.admit import Path, Ticket, best_path, gates_of, trial_is_due
 from proxy.core.demand import Demand
 from proxy.core.events import Wall
 from proxy.core.health import FAILURES_TO_DOWN, Heard
@@ -100,7 +100,7 @@ class Preflight:
         return self._trial_is_due(path) or quota is None or self._store.now() - quota.heard_at > FRESH_FOR
 
     def _trial_is_due(self, path: Path) -> bool:
-        return trial_is_due(self._store.view, path.gates, self._store.now())
+        return trial_is_due(self._store.view, gates_of(path, ()), self._store.now())
 
     def _probe_once(self, call: Call, leg: Leg, path: Path) -> asyncio.Task[None]:
         keyring = leg.keyring

@@ -13,7 +13,7 @@ from proxy.web.encodings import DECODERS, decode
 from proxy.web.service import Service
 
 LONGEST_PAUSE = 60.0
-FEW_CALLS = 20  # too few to use up anything
+FEW_CALLS = 20  # too few to use up the descriptors
 USABLE_DESCRIPTORS = 0.8  # the rest are for reaching providers, and for refusing callers
 
 
@@ -39,8 +39,7 @@ class Body:
         encoding = headers.get("content-encoding", "identity").lower()
         if encoding != "identity" and encoding not in DECODERS:
             raise Rejected(415, "unsupported_encoding", "`Content-Encoding` must be gzip, deflate or zstd")
-        if self._service.calls > FEW_CALLS or self._service.calls > self._service.config.bounds.calls:
-            self._check_room(request)
+        self._check_room(request)
         body = BytesIO()  # grows in place, where joining would need twice the memory
         try:
             if not content.is_eof():
@@ -71,6 +70,8 @@ class Body:
     def _check_room(self, request: web.BaseRequest) -> None:
         if self._service.calls > (most := self._service.config.bounds.calls):
             raise Rejected(503, "queue_full", f"{most:,} calls are under way (`bounds.calls`); try again")
+        if self._service.calls <= FEW_CALLS:
+            return
         # A connection takes the lowest free descriptor. With none left, the next would be dropped unheard.
         limit, connection = resource.getrlimit(resource.RLIMIT_NOFILE)[0], request.get_extra_info("socket")
         if connection and 0 < limit * USABLE_DESCRIPTORS < connection.fileno():
