@@ -1,13 +1,10 @@
 """The calls that are timed, and the routes that carry them."""
 
-import base64
-import random
 from dataclasses import dataclass, replace
-from typing import Any
 
 import msgspec
 
-from bench.rig.bodies import conversation
+from bench.rig import bodies
 from bench.rig.gateways import PEERS, serves
 from bench.rig.generator import Request, call_headers
 from bench.rig.plan import PATHS, Api, Gateway, Plan, Route, Upstream
@@ -24,7 +21,9 @@ class Work:
     api: Api = "chat"
     size: int = 2000
     stream: bool = False
+    steps: int = 0  # of a tool loop
     image: int = 0  # bytes of base64
+    empty_turns: int = 0
     heavy: bool = False  # sent one at a time, while small calls watch for stalls
 
     @property
@@ -48,18 +47,17 @@ class Work:
     def request(self, gateway: Gateway, seed: int) -> Request:
         endpoint = gateway.endpoints[self.route]
         api = "messages" if self.translated and gateway.child is None else self.api
-        body: dict[str, Any] = conversation(api, self.size, seed=seed, stream=self.stream) | {
-            "model": endpoint.model
-        }
-        if self.image:
-            png = b"\x89PNG\r\n\x1a\n" + random.Random(seed).randbytes(self.image * 3 // 4)
-            picture = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
-            last = body["messages"][-1]
-            last["content"] = [
-                {"type": "text", "text": last["content"]},
-                {"type": "image_url", "image_url": picture},
-            ]
+        body = self._body(api, seed) | {"model": endpoint.model}
         return Request(endpoint.url + PATHS[api], msgspec.json.encode(body), call_headers(endpoint.key))
+
+    def _body(self, api: Api, seed: int) -> bodies.Json:
+        if self.image:
+            return bodies.with_image(self.image, seed=seed)
+        if self.empty_turns:
+            return bodies.empty_turns(self.empty_turns)
+        if self.steps:
+            return bodies.tool_loop(api, self.size, self.steps, seed=seed)
+        return bodies.conversation(api, self.size, seed=seed, stream=self.stream)
 
 
 SMALL = Work("2 kB call")
@@ -76,8 +74,15 @@ WORKS = {
     "responses-event": Work("streamed event, Responses", "openai-paced", "responses", stream=True),
     "messages": Work("2 kB call, Messages", "anthropic", "messages"),
     "messages-event": Work("streamed event, Messages", "anthropic-paced", "messages", stream=True),
+    "agent": Work("250 kB tool loop", size=250_000, steps=60),
+    "agent-responses": Work("250 kB tool loop, Responses", api="responses", size=250_000, steps=60),
+    "agent-messages": Work("250 kB tool loop, Messages", "anthropic", "messages", size=250_000, steps=60),
+    "translated-agent": Work("250 kB tool loop, Chat to Messages", "anthropic", size=250_000, steps=60),
     "embeddings": Work("20 MB embeddings reply", "embeddings", "embeddings", heavy=True),
     "image": Work("10 MB image", image=10_000_000, heavy=True),
+    "translated-image": Work("60 MB image, Chat to Messages", "anthropic", image=60_000_000, heavy=True),
+    "translated-steps": Work("5,000 tool steps, Chat to Messages", "anthropic", steps=5000, heavy=True),
+    "empty-turns": Work("a million empty turns, Chat to Messages", "anthropic", empty_turns=10**6, heavy=True),
     "buffer": Work("streamed event, buffer: true", "buffered-paced", stream=True),
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Raw, Struct, field, json
+from msgspec import Raw, Struct, json
 
 from proxy.dialects import reasoning
 from proxy.dialects.base import Api, Malformed
@@ -27,21 +27,15 @@ class _Media(Struct, gc=False):
     file_id: str | None = None
 
 
-class _Call(Struct, gc=False):
-    extra_content: Any = None
-
-
 class _Node(Struct, gc=False):
-    """A message, an item or a block of any of the APIs. Text is passed over."""
+    """A block of any of the APIs. Text is passed over."""
 
     type: str | None = None
     id: str | None = None
-    role: str | None = None
     content: Raw = ABSENT
-    output: Raw = ABSENT
-    tool_calls: list[_Call] | None = None
-    reasoning_details: Any = None
     signature: str | None = None
+    role: str | None = None
+    output: Raw = ABSENT
     encrypted_content: str | None = None
     data: Any = None
     source: _Media | str | None = None
@@ -53,54 +47,89 @@ class _Node(Struct, gc=False):
     file_id: str | None = None
 
 
-class _Turn(_Node, gc=False):
-    """Of Messages and Responses, whose content is mostly blocks: they are read in the same pass."""
+class _Item(_Node, gc=False):
+    """Of Responses, and of paths that are only relayed."""
 
     content: str | list[_Node] | _Node | None = None  # type: ignore[assignment]
 
 
-_NODES: json.Decoder[list[_Node] | _Node] = json.Decoder(list[_Node] | _Node)
+class _Turn(Struct, gc=False):
+    """Of Messages. Its content is mostly blocks, so they are read in the same pass."""
+
+    content: str | list[_Node] | None = None
+
+
+class _Call(Struct, gc=False):
+    extra_content: Any = None
+
+
+class _Message(Struct, gc=False):
+    """Of Chat Completions. Its content is mostly text, so it is read only if it is not."""
+
+    content: Raw = ABSENT
+    tool_calls: list[_Call] | None = None
+    reasoning_details: Any = None
+
+
+_NODES: json.Decoder[list[_Node] | _Node | None] = json.Decoder(list[_Node] | _Node | None)
+_ITEMS = json.Decoder(list[_Item])
 _TURNS = json.Decoder(list[_Turn])
+_MESSAGES = json.Decoder(list[_Message])
+# JSON that starts with a quote sorts before this, and a list or an object after. It needs no copy to compare.
+_BRACKET = bytearray(b"[")
 _PLAIN = frozenset({"text", "input_text", "output_text", "tool_use", "function_call"})
 _IMAGES = frozenset({"image", "image_url", "input_image", "computer_screenshot", "image_generation_call"})
 _DOCUMENTS = frozenset({"document", "file", "input_file", "container_upload"})
+_MEDIA = _IMAGES | _DOCUMENTS | {"input_audio"}
 
 
 class History(Struct):
     opaque_bytes: int = 0  # that are not text
     opaque_tokens: int = 0  # what those count for
-    state_ids: list[str] = field(default_factory=list)
-    reasoning_ids: list[str] = field(default_factory=list)
+    state_ids: list[str] = []
+    reasoning_ids: list[str] = []
     translated_reasoning: bool = False
+
+    def _read_chat(self, messages: Sequence[_Message]) -> None:
+        for message in messages:
+            if _BRACKET <= message.content:
+                self._walk(attempt(_NODES, message.content), 1)
+            if message.reasoning_details:
+                for seal in reasoning.detail_seals(message.reasoning_details):
+                    self._seal(seal)
+            if message.tool_calls:
+                for call in message.tool_calls:
+                    if call.extra_content:
+                        self._seal(*reasoning.call_seal(call.extra_content))
 
     def _walk(self, nodes: Sequence[_Node] | _Node | None, depth: int = 0) -> None:
         if depth > _DEEPEST:
             raise Malformed("the conversation is nested too deeply")
-        for node in (nodes,) if isinstance(nodes, _Node) else nodes or ():
+        for node in (nodes,) if type(nodes) is _Node else nodes or ():  # type: ignore[union-attr]
             kind = node.type
             if node.id and reasoning.MARK in node.id:
                 self.translated_reasoning = True
             if kind in _PLAIN:
                 continue
-            inner = node.content or node.output
-            if isinstance(inner, (list, _Node)):
-                self._walk(inner, depth + 1)
-            elif isinstance(inner, Raw) and inner and memoryview(inner)[0] in b"[{":
-                self._walk(attempt(_NODES, inner), depth + 1)
-            elif kind == "item_reference" or not (kind or node.role):
-                self._reference(node.id or "")
-            if kind is None:
-                if node.tool_calls or node.reasoning_details:
-                    self._chat_seals(node)
-            elif kind == "thinking" or kind == "redacted_thinking":
-                self._seals(names(node.signature, node.data))
+            if kind == "thinking":
+                self._seal(node.signature)
             elif kind == "reasoning":
-                self._seals(names(node.encrypted_content or node.id))
+                self._seal(node.encrypted_content or node.id)
+            elif kind in _MEDIA:
+                self._media(node)
+            elif kind == "redacted_thinking":
+                self._seal(node.data)
             elif kind == "compaction" and node.encrypted_content:
                 # It stands for the conversation so far, so it cannot be stripped.
                 self.state_ids.append(reasoning.fingerprint(node.encrypted_content))
-            elif kind in _IMAGES or kind in _DOCUMENTS or kind == "input_audio":
-                self._media(node)
+            elif inner := node.content or node.output:
+                if type(inner) is Raw:
+                    if _BRACKET <= inner:
+                        self._walk(attempt(_NODES, inner), depth + 1)
+                elif type(inner) is not str:
+                    self._walk(inner, depth + 1)
+            elif kind == "item_reference" or not (kind or node.role):
+                self._reference(node.id or "")
 
     def _reference(self, item_id: str) -> None:
         if reasoning.is_translated(item_id):
@@ -108,22 +137,16 @@ class History(Struct):
         elif item_id:
             self.state_ids.append(item_id)
 
-    def _chat_seals(self, node: _Node) -> None:
-        if node.reasoning_details:
-            self._seals(reasoning.detail_seals(node.reasoning_details))
-        for call in node.tool_calls or ():
-            if call.extra_content:
-                self._seals(reasoning.call_seal(call.extra_content))
-
-    def _seals(self, seals: list[str]) -> None:
-        for seal in seals:
-            self.opaque_bytes += len(seal)
-            self.opaque_tokens += len(seal) // _SEAL_BYTES_PER_TOKEN
-            if reasoning.is_translated(seal):
-                self.translated_reasoning = True
-                seal = "" if seal.startswith(reasoning.REASONING_ID) else reasoning.unwrap(seal)
-            if seal:
-                self.reasoning_ids.append(reasoning.fingerprint(seal))
+    def _seal(self, seal: object = None) -> None:
+        if not seal or type(seal) is not str:
+            return
+        self.opaque_bytes += len(seal)
+        self.opaque_tokens += len(seal) // _SEAL_BYTES_PER_TOKEN
+        if seal.startswith(reasoning.OURS):
+            self.translated_reasoning = True
+            seal = "" if seal.startswith(reasoning.REASONING_ID) else reasoning.unwrap(seal)
+        if seal:
+            self.reasoning_ids.append(reasoning.fingerprint(seal))
 
     def _media(self, node: _Node) -> None:
         inner = node.source or node.file or node.input_audio
@@ -145,7 +168,13 @@ class History(Struct):
 def read_history(api: Api, conversation: Raw | None) -> History:
     """A conversation of an unknown shape counts as text: judging it is the provider's job."""
     history = History()
-    history._walk(attempt(_NODES, conversation) if api == "chat" else attempt(_TURNS, conversation))
+    if api == "chat":
+        history._read_chat(attempt(_MESSAGES, conversation) or ())
+    elif api in ("messages", "count_tokens"):
+        turns = attempt(_TURNS, conversation) or ()
+        history._walk([block for turn in turns if type(turn.content) is list for block in turn.content], 1)
+    else:
+        history._walk(attempt(_ITEMS, conversation))
     return history
 
 

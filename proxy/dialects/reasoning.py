@@ -1,5 +1,6 @@
 """Signed and encrypted reasoning: naming it, and taking it out of a call that moves."""
 
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -14,12 +15,18 @@ SIGNED = MARK + "signed:"  # then a Messages signature, which a Responses caller
 REDACTED = MARK + "redacted:"
 CALL = MARK + "call:"  # then the thought signature of the next tool call
 REASONING_ID = "rs_" + MARK
+OURS = (MARK, REASONING_ID)
 THINKING_TYPES = ("thinking", "redacted_thinking")
 
 
 def fingerprint(seal: str) -> str:
     """A short name for a signature or ciphertext. Their ends are random enough to stand for the whole."""
-    return "reasoning:" + blake2b(f"{seal[:48]}{len(seal)}{seal[-64:]}".encode(), digest_size=12).hexdigest()
+    return _digest(seal[:48], len(seal), seal[-64:])
+
+
+@lru_cache(maxsize=8192)  # each turn of a conversation brings all its seals again
+def _digest(start: str, length: int, end: str) -> str:
+    return "reasoning:" + blake2b(f"{start}{length}{end}".encode(), digest_size=12).hexdigest()
 
 
 def unwrap(seal: str) -> str:
@@ -28,7 +35,7 @@ def unwrap(seal: str) -> str:
 
 
 def is_translated(seal: str) -> bool:
-    return seal.startswith((MARK, REASONING_ID))
+    return seal.startswith(OURS)
 
 
 def call_seal(extra_content: object) -> list[str]:
