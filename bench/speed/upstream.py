@@ -20,6 +20,7 @@ EVENT_GAP = 0.002
 EVENTS = 250
 REPLY_TOKENS = 60
 EMBEDDINGS_BYTES = 20_000_000
+HEAVY_BODY = 1_000_000
 DIMENSIONS = 1536
 LIMIT_HEADERS = {
     "x-ratelimit-limit-requests": "1000000000",
@@ -69,12 +70,20 @@ def events(api: Api, model: str, with_usage: bool) -> list[bytes]:
     ]
 
 
+async def _read(request: web.Request) -> Asked:
+    if (request.content_length or 0) < HEAVY_BODY:
+        return ASKED.decode(await request.read())
+    async for _ in request.content.iter_any():  # to decode it would stall the calls that watch for stalls
+        pass
+    return Asked("sim")
+
+
 class InstantProvider(LoopbackServer):
     async def handle(self, request: web.Request) -> web.StreamResponse:
         api = PATHS[request.path.removeprefix("/v1")]
         if api == "models":
             return web.json_response({"object": "list", "data": [{"id": "sim", "object": "model"}]})
-        asked = ASKED.decode(await request.read())
+        asked = await _read(request)
         if not asked.stream:
             body = whole_reply(api, asked.model)
             return web.Response(body=body, content_type="application/json", headers=LIMIT_HEADERS)

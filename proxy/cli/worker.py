@@ -26,6 +26,7 @@ log = logging.getLogger("tidegate")
 MOST_FILES = 1 << 20
 # Calls make few cycles, so the collector's default pace would mostly walk calls that are still alive.
 GC_THRESHOLDS = (10_000, 10, 100)
+THREADS_TURN = 0.001  # while a thread translates, the loop waits this long after each system call
 
 
 def configure(path: str | None) -> Config:
@@ -72,6 +73,7 @@ async def _run(config: Config, listener: socket.socket, supervisor: int | None) 
             _greet(config, listener)
             gc.freeze()
             gc.set_threshold(*GC_THRESHOLDS)
+            sys.setswitchinterval(THREADS_TURN)
             await stop.wait()
             watching.cancel()
             if supervisor is None:

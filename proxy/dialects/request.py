@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, json
 
-from proxy.dialects.base import Api, Malformed, Request
+from proxy.dialects.base import BULKY, Api, Malformed, Request
 from proxy.dialects.history import BYTES_PER_TOKEN, escape_surplus, read_history
 from proxy.dialects.jsontext import ANY, FIELDS, FLAG, TEXT, Fields, attempt, dig, field, names, require
 from proxy.dialects.multipart import form_fields
@@ -71,7 +71,7 @@ def read_request(method: str, path: str, content_type: str, body: bytes) -> Requ
 
 def _read_understood(request: Request) -> None:
     api = request.api
-    if len(request.body) > 2 * MOST_COMMAS and request.body.count(b",") > MOST_COMMAS:
+    if len(request.body) > 2 * MOST_COMMAS and _commas(request.body) > MOST_COMMAS:
         raise Malformed(f"the request body has over {MOST_COMMAS:,} commas, more than a model can read")
     request.fields = fields = require(FIELDS, request.body, "the request body")
     request.model = field(fields, "model", TEXT)
@@ -95,6 +95,11 @@ def _read_understood(request: Request) -> None:
     else:
         request.state_ids = tuple(_ids_in(fields.get("container")))
     _read_prompt(request)
+
+
+def _commas(body: bytes) -> int:
+    """Counts a stretch at a time, since no other thread runs meanwhile."""
+    return sum(body.count(b",", at, at + BULKY) for at in range(0, len(body), BULKY))
 
 
 def _read_other(request: Request) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from functools import partial
 
 from proxy.core.admit import Admit, Settle, Ticket, best_path
 from proxy.core.choice import Prospect, choose
@@ -26,12 +27,17 @@ class Admission:
     async def acquire(self, call: Call) -> Grant | None:
         """None if no ticket can come in time, or if the call was planned by a directory that has gone."""
         leg = call.legs[0]
-        is_next = not leg.attempts and leg.keyring not in self._lanes
-        if is_next and call.directory is self._directory and call.can_carry(leg):
+        if self._is_next(call, leg) and (exam := call.examine(leg)):
+            await exam
+        if leg.carries and self._is_next(call, leg):
             result = await self.try_now(call, leg)
             if isinstance(result, Ticket):
                 return leg, result
         return await self._wait(call) if call.directory is self._directory else None
+
+    def _is_next(self, call: Call, leg: Leg) -> bool:
+        fresh = not leg.attempts and not leg.closed
+        return fresh and leg.keyring not in self._lanes and call.directory is self._directory
 
     async def try_now(self, call: Call, leg: Leg) -> Ticket | Obstacle:
         admit = Admit(paths_of(leg.keyring, self._store), call.budgets, asker_of(call, leg))
@@ -67,13 +73,20 @@ class Admission:
         if waiter.fate.done():
             waiter.leave()
             return
+        if waiter.exam:
+            return
         call, now = waiter.call, self._store.now()
         patience, time_left = waiter.impatient_at - now, waiter.deadline - now
         while True:
             legs = [leg for leg in call.legs if not leg.closed]
             prospects = [self.prospect(call, leg, waiter) for leg in legs]
             chosen = [legs[index] for index in choose(prospects, patience, time_left)]
-            if all(call.can_carry(leg) for leg in chosen):
+            for leg in chosen:
+                if exam := call.examine(leg):
+                    waiter.exam = exam
+                    exam.add_done_callback(partial(self._examined, waiter))
+                    return
+            if not any(leg.closed for leg in chosen):
                 break
         if not chosen:
             waiter.leave()
@@ -101,6 +114,12 @@ class Admission:
         if delay < math.inf:
             waiter.timer = asyncio.get_running_loop().call_later(delay + 0.001, self._place, waiter)
 
+    def _examined(self, waiter: Waiter, exam: asyncio.Future[None]) -> None:
+        waiter.exam = None
+        if not waiter.fate.done() and (error := exam.exception()):
+            waiter.fate.set_exception(error)
+        self._place(waiter)
+
     def prospect(self, call: Call, leg: Leg, waiter: Waiter | None = None) -> Prospect:
         now, lane = self._store.now(), self._lanes.get(leg.keyring)
         asker = asker_of(call, leg, waiter.since if waiter else math.inf, lane.claimant if lane else "")
@@ -115,7 +134,8 @@ class Admission:
         if call.request.creates:
             return False
         others = (leg for leg in call.legs if leg.keyring.desk is not current.keyring.desk and not leg.closed)
-        return any(self.prospect(call, leg).ready and call.can_carry(leg) for leg in others)
+        ready = (leg for leg in others if self.prospect(call, leg).ready)
+        return any(call.examine(leg) is None and not leg.closed for leg in ready)
 
     def _lane(self, keyring: Keyring) -> Lane:
         if keyring not in self._lanes:

@@ -85,7 +85,7 @@ class Attempt:
     async def _exchange(self, upstream: Upstream, watchdog: Watchdog) -> Verdict:
         call, keyring, key_id = self.call, self.leg.keyring, self.ticket.path.key_id
         request, caller, provider = call.request, call.caller, keyring.desk.provider
-        exchange = call.exchange(self.leg, key_id, self.ticket.output_cap)
+        exchange = await call.exchange(self.leg, key_id, self.ticket.output_cap)
         headers = call_headers(keyring.headers[key_id], caller, exchange.translated)
         if keyring.callers:
             add_own_credentials(headers, caller, provider, exchange.translated)

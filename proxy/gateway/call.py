@@ -1,5 +1,7 @@
 """One call's progress: its time, and what it has met at each target."""
 
+import asyncio
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -8,7 +10,7 @@ from proxy.core.demand import Demand, Gate
 from proxy.core.events import CallReport
 from proxy.core.obstacles import Obstacle
 from proxy.core.verdict import Verdict
-from proxy.dialects.base import Exchange, Request, Uncarriable
+from proxy.dialects.base import BULKY, Exchange, Request, Uncarriable
 from proxy.dialects.exchange import prepare
 from proxy.gateway.context import Caller, Rejected, Reply
 from proxy.gateway.directory import Directory, Keyring
@@ -32,6 +34,7 @@ class Leg(Struct, eq=False):
     obstacle: Obstacle | None = None  # as last seen
     carries: bool = False
     exchange: Exchange | None = None
+    exchange_key: str = ""  # that it was prepared for
 
     def skip(self, status: int, code: str, reason: str) -> None:
         self.closed, self.skipped = True, Rejected(status, code, reason)
@@ -80,27 +83,38 @@ class Call(Struct, eq=False):
         output, cap = desk.estimator.output(longest) * choices, (request.output_cap or 0) * choices
         return Demand(prompt, output, cap, longest * choices, desk.price, 1, self.caller.rank)
 
-    def can_carry(self, leg: Leg) -> bool:
-        """Finds out on first asking, since translating is work."""
-        if not leg.carries and not leg.closed:
-            try:
-                leg.exchange = self.exchange(leg, leg.keyring.paths[0].key_id, None)
-                leg.carries = True
-            except Uncarriable as error:
-                leg.skip(400, "unsupported_by_target", str(error))
-        return not leg.closed
+    def examine(self, leg: Leg) -> asyncio.Future[None] | None:
+        """Closes the leg if its target cannot carry the call. Of a bulky call, that is known in the future."""
+        if leg.carries or leg.closed:
+            return None
+        if len(self.request.body) > BULKY:
+            return asyncio.get_running_loop().run_in_executor(None, self._examine, leg)
+        return self._examine(leg)
 
-    def exchange(self, leg: Leg, key_id: str, output_cap: int | None) -> Exchange:
-        request, desk = self.request, leg.keyring.desk
-        if leg.exchange and not request.reasoning_ids and output_cap is None:
+    def _examine(self, leg: Leg) -> None:
+        key_id = leg.keyring.paths[0].key_id
+        try:
+            leg.exchange, leg.exchange_key, leg.carries = self._prepare(leg, key_id, None), key_id, True
+        except Uncarriable as error:
+            leg.skip(400, "unsupported_by_target", str(error))
+
+    async def exchange(self, leg: Leg, key_id: str, output_cap: int | None) -> Exchange:
+        same_reasoning = key_id == leg.exchange_key or not self.request.reasoning_ids
+        if leg.exchange and same_reasoning and output_cap is None:
             return leg.exchange
+        if len(self.request.body) > BULKY:
+            return await asyncio.to_thread(self._prepare, leg, key_id, output_cap)
+        return self._prepare(leg, key_id, output_cap)
+
+    def _prepare(self, leg: Leg, key_id: str, output_cap: int | None) -> Exchange:
+        request, desk = self.request, leg.keyring.desk
         foreign: frozenset[str] = frozenset()
         if request.reasoning_ids:
             owner = owner_name(desk.provider.name, key_id)
             # Reasoning that we never saw issued is taken to come from the route's first provider.
             unseen = owner if desk.provider.name == self.route.targets[0].provider else None
             foreign = frozenset(
-                name for name in request.reasoning_ids if self.issuers.get(name, unseen) != owner
+                [name for name in request.reasoning_ids if self.issuers.get(name, unseen) != owner]
             )
         model = desk.model or next(t.model for t in self.route.targets if t.provider == desk.provider.name)
         cap = output_cap and max(1, output_cap // request.choices)

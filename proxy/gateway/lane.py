@@ -34,7 +34,7 @@ TOKENS_PER_REQUEST = 1000  # jobs share by cost, and a request is never free
 class Waiter:
     """A call that waits, in one queue or racing in several. Its fate is set once."""
 
-    __slots__ = ("call", "deadline", "fate", "impatient_at", "places", "since", "timer")
+    __slots__ = ("call", "deadline", "exam", "fate", "impatient_at", "places", "since", "timer")
 
     def __init__(self, call: Call, now: float) -> None:
         self.call = call
@@ -45,12 +45,15 @@ class Waiter:
         self.fate: asyncio.Future[Grant | None] = asyncio.get_running_loop().create_future()
         self.places: dict[Lane, Leg] = {}
         self.timer: asyncio.TimerHandle | None = None
+        self.exam: asyncio.Future[None] | None = None  # of whether a target can carry it
 
     def leave(self) -> None:
         for lane in list(self.places):
             lane.remove(self)
         if self.timer:
             self.timer.cancel()
+        if self.exam:
+            self.exam.cancel()
 
     def should_rethink(self, obstacle: Obstacle, now: float) -> bool:
         if obstacle.final or obstacle.least > max(0.0, self.deadline - now):

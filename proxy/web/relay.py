@@ -8,7 +8,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.core.wire import Dialect
-from proxy.dialects.base import Malformed
+from proxy.dialects.base import BULKY, Malformed
 from proxy.dialects.request import read_request
 from proxy.gateway.context import Rejected
 from proxy.web.body import Body
@@ -51,8 +51,12 @@ async def relay(
         caller.query = _plain_query(visit)
     path, content_type = _plain_path(path), request.headers.get("content-type", "")
     with Body(service) as body:
+        data = await body.read(request)
         try:
-            call = read_request(request.method, path, content_type, await body.read(request))
+            if len(data) > BULKY:
+                call = await asyncio.to_thread(read_request, request.method, path, content_type, data)
+            else:
+                call = read_request(request.method, path, content_type, data)
         except Malformed as error:
             raise Rejected(400, "invalid_request", str(error)) from None
         outlet = StreamOutlet(request)
