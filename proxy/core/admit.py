@@ -224,6 +224,8 @@ class Settle(Struct):
         if flight.calls <= 0:
             quota.flights.pop(replica, None)
         for name, limit in gate.buckets:
+            if usage and limit.meter == "requests":
+                continue
             change = self._final(limit.meter, gate) - expected(limit.meter, gate, demand)
             if change and (bucket := quota.buckets.get(name)):
                 bucket.adjust(change * ticket.share, now)

@@ -62,7 +62,7 @@ def prepare(
     """
     if request.api == "other":
         return _Relayed(request, request.path, _with_model(request, model))
-    if any(reasoning.MARK in name for name in request.state_ids):
+    if request.state_ids and any(reasoning.MARK in name for name in request.state_ids):
         raise Uncarriable(
             "the call refers to a translated response, which no provider has stored: "
             "send the whole conversation, with `store: false`"

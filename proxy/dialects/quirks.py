@@ -68,8 +68,8 @@ def ask_for_usage(fields: Fields, wire: Wire) -> bool:
 
 
 def _rename_cap(fields: Fields, wanted: str) -> None:
-    caps = [fields.pop(name) for name in CAP_FIELDS["chat"] if name in fields]
-    for cap in caps:
+    newer, older = CAP_FIELDS["chat"]
+    for cap in fields.pop(newer, NULL), fields.pop(older, NULL):
         if cap != NULL:
             fields[wanted] = cap
             return

@@ -27,17 +27,15 @@ class Admission:
     async def acquire(self, call: Call) -> Grant | None:
         """None if no ticket can come in time, or if the call was planned by a directory that has gone."""
         leg = call.legs[0]
-        if self._is_next(call, leg) and (exam := call.examine(leg)):
+        is_next = not leg.attempts and leg.keyring not in self._lanes and call.directory is self._directory
+        if is_next and (exam := call.examine(leg)):
             await exam
-        if leg.carries and self._is_next(call, leg):
+            return await self.acquire(call)  # others may have begun to queue meanwhile
+        if is_next and not leg.closed:
             result = await self.try_now(call, leg)
             if isinstance(result, Ticket):
                 return leg, result
         return await self._wait(call) if call.directory is self._directory else None
-
-    def _is_next(self, call: Call, leg: Leg) -> bool:
-        fresh = not leg.attempts and not leg.closed
-        return fresh and leg.keyring not in self._lanes and call.directory is self._directory
 
     async def try_now(self, call: Call, leg: Leg) -> Ticket | Obstacle:
         admit = Admit(paths_of(leg.keyring, self._store), call.budgets, asker_of(call, leg))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from io import BytesIO
 
+from msgspec import Struct
 from msgspec.structs import replace
 from multidict import CIMultiDict
 
@@ -38,25 +39,25 @@ LOOP_DETECTED = 508
 NO_STREAM = "it answered a streaming call with no stream"
 
 
-class Attempt:
+class Attempt(Struct):
     """After `run`, `reply` is the answer (None if it was streamed), or `verdict` says why there is none."""
 
-    __slots__ = (
-        *("_readings", "_store", "_stream", "_usage", "call", "leg", "mouth", "out_of_time", "ours"),
-        *("delivered", "processed", "reply", "sent", "silent", "ticket", "verdict"),
-    )
-
-    def __init__(self, call: Call, leg: Leg, ticket: Ticket, mouth: Mouth, store: Store) -> None:
-        self.call, self.leg, self.ticket, self.mouth = call, leg, ticket, mouth
-        self._store = store
-        self._readings: list[Reading | PlanReading] = []
-        self._stream: Stream | None = None
-        self._usage: Usage | None = None
-        self.verdict: Verdict | None = None
-        self.reply: Reply | None = None
-        self.sent = self.delivered = False
-        self.processed = True  # the provider may have acted on it
-        self.silent = self.out_of_time = self.ours = False
+    call: Call
+    leg: Leg
+    ticket: Ticket
+    mouth: Mouth
+    _store: Store
+    verdict: Verdict | None = None
+    reply: Reply | None = None
+    sent: bool = False
+    delivered: bool = False
+    processed: bool = True  # the provider may have acted on it
+    silent: bool = False
+    out_of_time: bool = False
+    ours: bool = False  # the fault was this machine's
+    _readings: list[Reading | PlanReading] = []
+    _stream: Stream | None = None
+    _usage: Usage | None = None
 
     async def run(self, upstream: Upstream, can_move: Callable[[Call, Leg], bool]) -> Verdict:
         call, leg = self.call, self.leg
@@ -106,12 +107,13 @@ class Attempt:
                 return self._judge(response, await _error_body(response), exchange)
             kind = response.headers.get("content-type", "")
             if request.api == "other":
-                if "event-stream" in kind:
-                    return await self._relay_events(response, exchange, watchdog)
-                if not kind.startswith("application/json") or request.path.endswith("/content"):
+                streams = "event-stream" in kind
+                if not streams and (not kind.startswith("application/json") or request.path.endswith("/content")):
                     return await self._relay_bytes(response, watchdog)
-            elif request.stream and "json" not in kind and "html" not in kind:
-                return await self._relay_events(response, exchange, watchdog)
+            else:
+                streams = request.stream and "json" not in kind and "html" not in kind
+            if streams:  # in a task of its own, each event wakes one coroutine and not all that led here
+                return await asyncio.create_task(self._relay_events(response, exchange, watchdog))
             return await self._read_whole(response, exchange)
         finally:
             response.close()

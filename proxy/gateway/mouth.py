@@ -1,6 +1,7 @@
 """The caller's end of a stream. It stays silent while a real status can still be given."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from multidict import CIMultiDict
@@ -67,9 +68,9 @@ class Mouth:
             self.hush()
         return self._opaque
 
-    async def say(self, data: bytes) -> None:
+    def say(self, data: bytes) -> Awaitable[None]:
         self._spoke = self.answering = True
-        await self._outlet.write(data)
+        return self._outlet.write(data)
 
     async def end_with(self, event: bytes) -> None:
         """Ends a failed stream with an error event or, where there can be none, a cut connection."""

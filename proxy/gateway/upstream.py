@@ -9,6 +9,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from msgspec import Struct
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -45,13 +46,10 @@ class Upstream(Protocol):
     async def close(self) -> None: ...
 
 
-class _Response:
-    __slots__ = ("_response", "headers", "status")
-
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-        self.status = response.status
-        self.headers: Mapping[str, str] = response.headers
+class _Response(Struct):
+    status: int
+    headers: Mapping[str, str]
+    _response: aiohttp.ClientResponse
 
     async def read(self) -> bytes:
         try:
@@ -60,7 +58,8 @@ class _Response:
             raise Fault("the reply was cut off") from error
 
     def close(self) -> None:
-        self._response.close()  # a connection whose reply was whole is already back in the pool
+        if not self._response.closed:  # else it was whole, and its connection is back in the pool
+            self._response.close()
 
 
 class _Body(aiohttp.Payload):
@@ -105,7 +104,7 @@ class HttpUpstream:
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _fault(error, address) from error
-        return _Response(response)
+        return _Response(response.status, response.headers, response)
 
     async def close(self) -> None:
         await self._session.close()

@@ -37,7 +37,7 @@ class Watchdog:
         self.excused = False  # the caller is slow, or the answer has finished: the provider owes nothing
 
     def __enter__(self) -> "Watchdog":
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._loop)
         assert task is not None
         self._task, self._cancelling = task, task.cancelling()
         self._look_at(self._loop.time() + self._first)

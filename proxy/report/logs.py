@@ -11,10 +11,14 @@ from msgspec import Struct, json
 
 from proxy.core.events import CallReport
 
+log = logging.getLogger("tidegate")
+
 FLUSH_EVERY = 0.05
-MOST_UNWRITTEN = 8 << 20
+MOST_UNWRITTEN = 30_000  # lines
 COLOURS = {"delivered": 32, "rejected": 33, "cancelled": 33, "warning": 33, "info": 2}
 RED = 31
+
+_encode = json.Encoder().encode
 
 
 class CallLine(Struct, omit_defaults=True):
@@ -41,50 +45,30 @@ class CallLine(Struct, omit_defaults=True):
     reason: str | None = None
 
 
+Entry = bytes | tuple[float, CallReport]
+
+
 class Log(logging.Handler):
-    """Lines are written in batches by a thread, so that a slow or stuck reader never holds a call up."""
+    """Lines are made and written in batches by a thread: that is cheaper, and a stuck reader holds nothing up."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self._stream = stream
         self._terminal = stream.isatty()
-        self._encode = json.Encoder().encode
-        self._lines: list[bytes] = []
-        self._size = self._dropped = 0
+        self._entries: list[Entry] = []
+        self._dropped = 0
         self._loop = asyncio.get_running_loop()
         self._writer: asyncio.Task[None] | None = None
 
     def call(self, report: CallReport) -> None:
-        line = CallLine(
-            datetime.now(UTC),
-            "call",
-            report.id,
-            report.outcome,
-            report.status,
-            report.api,
-            len(report.verdicts),
-            round(report.waited * 1000),
-            round(report.took * 1000),
-            report.model,
-            report.target,
-            report.job,
-            report.client,
-            report.stream,
-            report.fell_back,
-            report.input_tokens,
-            report.output_tokens,
-            round(report.usd, 8),
-            [f"{target}: {kind}" for target, kind in report.verdicts if kind != "ok"],
-            report.state,
-            report.reason,
-        )
-        self._add(_readable(line.outcome, _describe(line)) if self._terminal else self._encode(line))
+        self._add((time.time(), report))
 
     def emit(self, record: logging.LogRecord) -> None:
         level, text = record.levelname.lower(), record.getMessage().encode(errors="replace").decode()
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
         if self._terminal:
-            line = _readable(level, text) + (f"\n{trace}".encode(errors="replace") if trace else b"")
+            line = _readable(record.created, level, text)
+            line += f"\n{trace}".encode(errors="replace") if trace else b""
         else:
             fields: dict[str, Any] = {
                 "time": datetime.now(UTC),
@@ -92,42 +76,72 @@ class Log(logging.Handler):
                 "level": level,
                 "message": text,
             }
-            line = self._encode(
+            line = _encode(
                 fields | getattr(record, "fields", {}) | ({"trace": ascii(trace)} if trace else {})
             )
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._add, line)
 
-    def _add(self, line: bytes) -> None:
-        if self._size > MOST_UNWRITTEN:
+    def _add(self, entry: Entry) -> None:
+        if len(self._entries) >= MOST_UNWRITTEN:
             self._dropped += 1
             return
-        self._lines.append(line)
-        self._size += len(line)
+        self._entries.append(entry)
         if self._writer is None:
             self._writer = self._loop.create_task(self._write_soon())
 
     async def _write_soon(self) -> None:
-        while self._lines:
-            await asyncio.sleep(FLUSH_EVERY)
-            lines, self._lines, self._size = self._lines, [], 0
-            await asyncio.to_thread(self._write, b"\n".join(lines).decode() + "\n")
-            if self._dropped:
-                logging.getLogger("tidegate").warning(
-                    "%d log lines were dropped: nobody was reading", self._dropped
-                )
-                self._dropped = 0
-        self._writer = None
+        try:
+            while self._entries:
+                await asyncio.sleep(FLUSH_EVERY)
+                entries, self._entries = self._entries, []
+                await asyncio.to_thread(self._write, entries)
+                if self._dropped:
+                    log.warning("%d log lines were dropped: nobody was reading", self._dropped)
+                    self._dropped = 0
+        finally:
+            self._writer = None
 
-    def _write(self, text: str) -> None:
+    def _write(self, entries: list[Entry]) -> None:
+        lines = [entry if isinstance(entry, bytes) else self._line(*entry) for entry in entries]
         with suppress(OSError, ValueError):
-            self._stream.write(text)
+            self._stream.write(b"\n".join(lines).decode() + "\n")
             self._stream.flush()
+
+    def _line(self, at: float, report: CallReport) -> bytes:
+        line = _call_line(at, report)
+        return _readable(at, line.outcome, _describe(line)) if self._terminal else _encode(line)
 
     async def drain(self) -> None:
         await asyncio.sleep(0)
         if self._writer:
             await asyncio.wait([self._writer], timeout=2)
+
+
+def _call_line(at: float, report: CallReport) -> CallLine:
+    return CallLine(
+        datetime.fromtimestamp(at, UTC),
+        "call",
+        report.id,
+        report.outcome,
+        report.status,
+        report.api,
+        len(report.verdicts),
+        round(report.waited * 1000),
+        round(report.took * 1000),
+        report.model,
+        report.target,
+        report.job,
+        report.client,
+        report.stream,
+        report.fell_back,
+        report.input_tokens,
+        report.output_tokens,
+        round(report.usd, 8),
+        [f"{target}: {kind}" for target, kind in report.verdicts if kind != "ok"],
+        report.state,
+        report.reason,
+    )
 
 
 def _describe(line: CallLine) -> str:
@@ -146,7 +160,8 @@ def _describe(line: CallLine) -> str:
     return " ".join(words) + (f" ({line.reason})" if line.reason else "")
 
 
-def _readable(label: str, text: str) -> bytes:
+def _readable(at: float, label: str, text: str) -> bytes:
     """Control characters in anybody's text would move the cursor or forge a line."""
     plain = text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return f"{time.strftime('%H:%M:%S')} \x1b[{COLOURS.get(label, RED)}m{label:<9}\x1b[0m {plain}".encode()
+    clock = time.strftime("%H:%M:%S", time.localtime(at))
+    return f"{clock} \x1b[{COLOURS.get(label, RED)}m{label:<9}\x1b[0m {plain}".encode()

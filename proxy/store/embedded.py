@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from proxy.core.formats import encode
@@ -19,6 +20,9 @@ WRITE_BEHIND = 1.0
 PIN_BEHIND = 0.05
 LONGEST_STALL = 1.0  # that a slow disk may add to a call
 MOST_UNWRITTEN_PINS = 100_000
+MOST_RECENT_OWNERS = 20_000
+LONGEST_UNKNOWN = 256  # of the names that a caller brings and that are remembered as having no owner
+RECENT_FOR = 3600.0
 
 
 class EmbeddedStore(Store):
@@ -33,7 +37,9 @@ class EmbeddedStore(Store):
             record.restart()
         self.view = Records(self._database.records, Seat())
         self._dirty: set[str] = set()
-        self._pins: dict[str, str] = {}
+        self._pins: dict[str, str] = {}  # not yet written
+        self._recent: dict[str, str] = {}  # owners that were lately told or asked for; "" if there is none
+        self._recent_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._writing: asyncio.Task[None] | None = None
         self._hurry = False
@@ -64,7 +70,8 @@ class EmbeddedStore(Store):
         result = operation.apply(records, self._clock())
         if changed := records.changed:
             self._dirty |= changed
-            self._tell(changed)
+            if self._watchers:
+                self._tell(changed)
             changed.clear()
             if records.urgent and not self._fault:
                 self._unstored = True
@@ -140,16 +147,29 @@ class EmbeddedStore(Store):
 
     async def pin(self, names: Sequence[str], owner: str) -> None:
         if len(self._pins) < MOST_UNWRITTEN_PINS:
-            self._pins.update(dict.fromkeys(names, owner))
+            pins = dict.fromkeys(names, owner)
+            self._pins |= pins
+            self._recent_owners().update(pins)
             self._write_in(WRITE_BEHIND if self._fault else PIN_BEHIND)
 
     async def owners(self, names: Sequence[str]) -> dict[str, str]:
-        found = {name: self._pins[name] for name in names if name in self._pins}
-        try:
-            async with asyncio.timeout(LONGEST_STALL):
-                return await self._in_writer(self._database.owners, names, self._clock()) | found
-        except (sqlite3.Error, TimeoutError):
-            return found
+        """Each turn of a conversation asks again for all that the last one did, so few go to the file."""
+        recent = self._recent_owners()
+        if missing := [name for name in names if name not in recent]:
+            recent.update({name: self._pins[name] for name in missing if name in self._pins})
+            with suppress(sqlite3.Error, TimeoutError):
+                async with asyncio.timeout(LONGEST_STALL):
+                    stored = await self._in_writer(self._database.owners, missing, self._clock())
+                for name in missing:
+                    if name in stored or len(name) <= LONGEST_UNKNOWN:
+                        recent.setdefault(name, stored.get(name, ""))  # a pin made meanwhile is newer
+        return {name: owner for name in names if (owner := recent.get(name))}
+
+    def _recent_owners(self) -> dict[str, str]:
+        now = self._clock()
+        if now > self._recent_until or len(self._recent) > MOST_RECENT_OWNERS:
+            self._recent, self._recent_until = {}, now + RECENT_FOR
+        return self._recent
 
     def health(self) -> dict[str, Any]:
         return {"kind": "sqlite", "degraded": self._fault is not None, "reason": self._fault, "replicas": 1}

@@ -7,6 +7,7 @@ from types import TracebackType
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from msgspec import Struct
 
 from proxy.gateway.context import Rejected
 from proxy.web.encodings import DECODERS, decode
@@ -17,14 +18,11 @@ FEW_CALLS = 20  # too few to use up the descriptors
 USABLE_DESCRIPTORS = 0.8  # the rest are for reaching providers, and for refusing callers
 
 
-class Body:
+class Body(Struct):
     """Counts against `bounds.calls` and `bounds.queued` until the block ends."""
 
-    __slots__ = ("_service", "_size")
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._size = 0
+    _service: Service
+    _size: int = 0
 
     def __enter__(self) -> "Body":
         self._service.calls += 1

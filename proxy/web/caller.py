@@ -14,7 +14,7 @@ NODE_FETCH_TIMEOUT = 300.0
 
 
 def new_call_id() -> str:
-    return f"tg_{random.getrandbits(80):020x}"
+    return "tg_" + random.getrandbits(80).to_bytes(10).hex()
 
 
 def read_caller(

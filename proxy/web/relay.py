@@ -5,6 +5,7 @@ from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from aiohttp import web
+from msgspec import Struct
 from multidict import CIMultiDict
 
 from proxy.core.wire import Dialect
@@ -16,12 +17,9 @@ from proxy.web.caller import read_caller
 from proxy.web.endpoint import Visit
 
 
-class StreamOutlet:
-    __slots__ = ("_request", "response")
-
-    def __init__(self, request: web.BaseRequest) -> None:
-        self._request = request
-        self.response: web.StreamResponse | None = None
+class StreamOutlet(Struct):
+    _request: web.BaseRequest
+    response: web.StreamResponse | None = None
 
     async def start(self, status: int, headers: CIMultiDict[str]) -> None:
         self.response = web.StreamResponse(status=status, headers=headers)

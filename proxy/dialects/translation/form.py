@@ -22,7 +22,7 @@ class Media(Struct, gc=False):
 
     kind: Literal["image", "pdf", "text"]
     media_type: str = ""
-    data: memoryview | None = None  # base64 or text, as it stands between its JSON quotes
+    data: memoryview | None = None  # as it stands in the JSON: base64 without its quotes, text with them
     url: str | None = None
     name: str | None = None
     detail: str | None = None

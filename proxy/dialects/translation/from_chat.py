@@ -147,7 +147,7 @@ def _add_message(call: Call, message: _Message, content: list[str | Media]) -> N
 
 def _content(message: _Message, index: int) -> list[str | Media]:
     if len(message.content) > _LONG_TEXT and _PLAINLY_TEXT.match(view := memoryview(message.content)):
-        return [Media("text", data=view[1:-1])]
+        return [Media("text", data=view)]
     given = require(_CONTENT, message.content, f"`messages[{index}].content`") or message.refusal or []
     return [given] if isinstance(given, str) else [_part(part) for part in given]
 

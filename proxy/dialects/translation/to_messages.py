@@ -155,7 +155,7 @@ class _Conversation:
 
 def _media(media: Media) -> Json:
     if media.kind == "text":
-        return {"type": "text", "text": quoted(media)}
+        return {"type": "text", "text": Raw(media.data or b'""')}
     kind = "image" if media.kind == "image" else "document"
     if media.data is None:
         return present(type=kind, source={"type": "url", "url": media.url}, title=media.name)
