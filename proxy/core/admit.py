@@ -4,9 +4,9 @@ import math
 
 from msgspec import Struct
 
-from proxy.core.demand import Demand, Gate, actual, count, expected, least, reserved, worst
+from proxy.core.demand import Amounts, Demand, Gate, actual, count, expected, least, reserved, worst
 from proxy.core.gauges import Bucket, Ledger
-from proxy.core.limits import Limit, Meter
+from proxy.core.limits import Limit
 from proxy.core.obstacles import QUEUEING, Asker, Obstacle, allowance, worst_obstacle
 from proxy.core.pacing import WARY_STEP
 from proxy.core.quota import Claim, Flight, Quota
@@ -97,7 +97,7 @@ class Admit(Struct):
             return obstacle
         ticket = Ticket(path, gates_of(path, self.budgets), asker.demand, now, records.seat.share)
         for gate in ticket.gates:
-            quota = records.read(gate.name, Quota)
+            quota: Quota | None = records.peek(gate.name)
             if quota is not None and quota.block is not None:
                 ticket.trials += (gate,)
             elif not gate.counts:
@@ -121,11 +121,12 @@ class Admit(Struct):
         flight.expires = now + seat.lease
         flight.calls += 1
         flight.trials += quota.block is not None
+        needs = expected(gate, demand)
         for name, limit in gate.buckets:
             bucket = quota.buckets.get(name)
             if bucket is None:
                 bucket = quota.buckets[name] = Bucket(limit.amount, limit.amount / limit.seconds)
-            bucket.take(expected(limit.meter, gate, demand) * seat.share, now)
+            bucket.take(needs[limit.meter] * seat.share, now)
         for name, limit in gate.caps:
             ledger = quota.ledgers.setdefault(name, Ledger())
             _bound_output(
@@ -138,12 +139,12 @@ class Admit(Struct):
             ticket.slices += ((gate.name, name, end),)
             records.urgent = True
         if gate.learns:
+            for learned in quota.learned.values():
+                learned.bucket.take(needs[learned.meter] * seat.share, now)
             self._note_sending(quota, gate, ticket, now)
 
     def _note_sending(self, quota: Quota, gate: Gate, ticket: Ticket, now: float) -> None:
         demand, waited = ticket.demand, self.asker.since < now
-        for learned in quota.learned.values():
-            learned.bucket.take(expected(learned.meter, gate, demand) * ticket.share, now)
         if not waited and now - quota.surge.at > STEADY_GAP:
             quota.measured_from = 0.0
         if quota.pace:
@@ -223,16 +224,15 @@ class Settle(Struct):
         flight.trials -= bool(ticket.trials) and gate in ticket.trials
         if flight.calls <= 0:
             quota.flights.pop(replica, None)
+        taken, final = expected(gate, demand), actual(gate, demand, usage) if usage else self._unused(gate)
         for name, limit in gate.buckets:
-            if usage and limit.meter == "requests":
-                continue
-            change = self._final(limit.meter, gate) - expected(limit.meter, gate, demand)
+            change = final[limit.meter] - taken[limit.meter]
             if change and (bucket := quota.buckets.get(name)):
                 bucket.adjust(change * ticket.share, now)
         for name, limit in gate.caps:
             amount = worst(limit.meter, gate, demand)
             end = next(end for at, cap, end in ticket.slices if at == gate.name and cap == name)
-            quota.ledgers.get(name, Ledger()).add(end, self._final(limit.meter, gate) - amount, ticket.share)
+            quota.ledgers.get(name, Ledger()).add(end, final[limit.meter] - amount, ticket.share)
             if name in flight.reserved:
                 flight.reserved[name] -= amount
         if not gate.learns:
@@ -244,15 +244,13 @@ class Settle(Struct):
         # Headers have told what the input cost, or that a refusal cost nothing.
         for learned in quota.learned.values():
             if not self.sent:
-                learned.bucket.adjust(-expected(learned.meter, gate, demand), now)
-            elif usage and learned.meter != "requests" and gate.charging in ("actual", "reserved"):
-                guess = count(learned.meter, gate.charging, 0, demand.output, demand.cap)
-                learned.bucket.adjust(count(learned.meter, "actual", 0, usage.output, 0) - guess, now)
+                learned.bucket.adjust(-taken[learned.meter], now)
+            elif usage and gate.charging in ("actual", "reserved") and learned.meter in ("tokens", "output"):
+                learned.bucket.adjust(usage.output - taken["output"], now)
 
-    def _final(self, meter: Meter, gate: Gate) -> float:
-        if self.usage is not None:
-            return actual(meter, gate, self.ticket.demand, self.usage)
+    def _unused(self, gate: Gate) -> Amounts:
+        """What a call costs that the provider did no work for."""
         # Some providers count the requests that they refuse. A job's budget does not.
         # Nor is a failed trial counted, or an outage would spend the day's quota of the jobs that wait.
-        counted = meter == "requests" and self.sent and not gate.own and not self.ticket.trials
-        return self.ticket.demand.requests if counted else 0.0
+        counted = self.sent and not gate.own and not self.ticket.trials
+        return count("actual", self.ticket.demand.requests if counted else 0, 0, 0, 0) | {"usd": 0.0}

@@ -8,6 +8,8 @@ from proxy.core.usage import Charging, Price, Usage
 # Caps reserve for an input this much larger than its estimate: dense text has up to twice the tokens.
 INPUT_MARGIN = 2
 
+Amounts = dict[Meter, float]
+
 
 class Demand(Struct, omit_defaults=True):
     input: int = 0
@@ -67,33 +69,27 @@ def make_gate(
     )
 
 
-def count(meter: Meter, charging: Charging, prompt: float, output: float, cap: float) -> float:
-    """Tokens as a provider that charges this way counts them."""
-    if meter == "input":
-        return prompt
+def count(charging: Charging, requests: float, prompt: float, output: float, cap: float) -> Amounts:
+    """Calls and their tokens as a provider that charges this way counts them."""
     if cap and charging in ("sum", "reserved"):
         output = cap
-    if meter == "output":
-        return output
     if charging == "larger":
-        return max(prompt, cap)
-    return prompt if charging == "input" else prompt + output
+        tokens = prompt if prompt > cap else cap
+    else:
+        tokens = prompt if charging == "input" else prompt + output
+    return {"requests": requests, "tokens": tokens, "input": prompt, "output": output}
 
 
-def expected(meter: Meter, gate: Gate, demand: Demand) -> float:
-    """What a bucket is charged when the call is sent."""
-    if meter == "requests":
-        return demand.requests
-    return count(meter, gate.charging, demand.input, demand.output, demand.cap)
+def expected(gate: Gate, demand: Demand) -> Amounts:
+    """What buckets are charged when the call is sent."""
+    return count(gate.charging, demand.requests, demand.input, demand.output, demand.cap)
 
 
 def reserved(meter: Meter, gate: Gate, demand: Demand, prompt: int, output: int) -> float:
     """What a cap must have left for the call, were it of this size."""
-    if meter == "requests":
-        return demand.requests
     if meter == "usd":
         return demand.price.of(Usage(prompt, output)) if demand.price else 0.0
-    return count(meter, "input" if gate.charging == "input" else "actual", prompt, output, 0)
+    return count("input" if gate.charging == "input" else "actual", demand.requests, prompt, output, 0)[meter]
 
 
 def worst(meter: Meter, gate: Gate, demand: Demand) -> float:
@@ -105,11 +101,11 @@ def least(meter: Meter, gate: Gate, demand: Demand) -> float:
     return reserved(meter, gate, demand, demand.input, demand.cap or demand.output)
 
 
-def actual(meter: Meter, gate: Gate, demand: Demand, usage: Usage) -> float:
+def actual(gate: Gate, demand: Demand, usage: Usage) -> Amounts:
     """What the call turned out to cost."""
-    if meter == "requests":
-        return demand.requests
-    if meter == "usd":
-        return demand.price.of(usage) if demand.price else 0.0
     prompt = usage.input if gate.cache_reads_count else max(0, usage.input - usage.cache_read)
-    return count(meter, gate.charging, prompt, usage.output, 0 if gate.charging == "reserved" else demand.cap)
+    cap = 0 if gate.charging == "reserved" else demand.cap
+    amounts = count(gate.charging, demand.requests, prompt, usage.output, cap)
+    if gate.caps:
+        amounts["usd"] = demand.price.of(usage) if demand.price else 0.0
+    return amounts

@@ -32,8 +32,6 @@ class Bucket(Struct, omit_defaults=True):
         return used if used > 0 else 0.0
 
     def wait(self, amount: float, now: float) -> float:
-        if self.used + amount <= self.size:  # even with no refill
-            return 0.0
         over = self.used_at(now) + amount - self.size
         if over <= ROUNDING:
             return 0.0

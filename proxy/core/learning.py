@@ -41,7 +41,7 @@ def _read(quota: Quota, ticket: Ticket, reading: Reading, ok: bool, now: float) 
     meter, gate = reading.meter, ticket.path.model
     name = _name(meter, reading.seconds)
     learned = quota.learned.get(name)
-    need = expected(meter, gate, ticket.demand)
+    need = expected(gate, ticket.demand)[meter]
     size = reading.limit or max(reading.remaining + need, learned.bucket.size if learned else 0.0)
     if size <= 0 or reading.limit == 0 or (learned and ticket.number < learned.heard):
         return
@@ -52,10 +52,8 @@ def _read(quota: Quota, ticket: Ticket, reading: Reading, ok: bool, now: float) 
 
     # The headers describe the moment when this call arrived. Calls sent since then are missing from them.
     calls = max(0, quota.sent - ticket.number)
-    later: float = calls
-    if meter != "requests" and calls:
-        prompt, output = quota.sent_input - ticket.sent_input, quota.sent_output - ticket.sent_output
-        later = count(meter, gate.charging, prompt, output, ticket.demand.cap * calls)
+    prompt, output = quota.sent_input - ticket.sent_input, quota.sent_output - ticket.sent_output
+    later = count(gate.charging, calls, prompt, output, ticket.demand.cap * calls)[meter] if calls else 0.0
     left = used - rate * max(0.0, now - ticket.at - SHORTEST_SHUT)
     # So is output that is charged as it is produced: this call's, and that of others still under way.
     unmade = ticket.demand.output if gate.charging == "actual" and meter in ("tokens", "output") else 0
@@ -137,14 +135,14 @@ def _full_window(records: Records, ticket: Ticket, now: float) -> _Window | None
             bucket = records.edit(gate.name, Quota).buckets.get(name)
             recent = bucket and now - bucket.window_at < 2 * limit.seconds
             if bucket and recent and bucket.window + bucket.window_before >= 0.85 * bucket.size:
-                return _Window(bucket, expected(limit.meter, gate, ticket.demand))
+                return _Window(bucket, expected(gate, ticket.demand)[limit.meter])
     return None
 
 
 def _shown_by_headers(quota: Quota, ticket: Ticket, wait: float | None, now: float) -> bool:
     """Whether a learned limit explains the refusal. If so, somebody else spends the key: leave them room."""
     for learned in quota.learned.values():
-        bucket, need = learned.bucket, expected(learned.meter, ticket.path.model, ticket.demand)
+        bucket, need = learned.bucket, expected(ticket.path.model, ticket.demand)[learned.meter]
         if bucket.used_at(now) + need >= 0.9 * bucket.size:
             if learned.seconds < HOUR and (wait is None or wait <= 1 + 3 * need / bucket.rate):
                 learned.spare = min(learned.spare + max(1.0, bucket.size / 50), bucket.size / 4)

@@ -53,7 +53,7 @@ class Asker(Struct):
 def worst_obstacle(records: Records, gates: tuple[Gate, ...], asker: Asker, now: float) -> Obstacle | None:
     found = None
     for gate in gates:
-        quota = records.read(gate.name, Quota)
+        quota: Quota | None = records.peek(gate.name)
         if quota is None and not gate.counts:
             continue
         for obstacle in obstacles(gate, quota or Quota(), records.seat, asker, now):
@@ -74,13 +74,16 @@ def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) ->
     rivals = _rivals(quota, asker, now) if quota.claims else ()
     if gate.concurrency is not None and _free_slots(gate.concurrency, quota, seat, now) <= len(rivals):
         yield Obstacle("busy", gate, f"all {gate.concurrency} slots of {gate.label} are in use", math.inf)
+    needs, contested = expected(gate, demand), rivals or asker.ahead.calls
     for name, limit in gate.buckets:
-        need = expected(limit.meter, gate, demand)
+        need = needs[limit.meter]
         if need > limit.amount and not demand.batch and _cannot_fit(limit, gate, demand):
             yield _never(gate, limit, need)
         elif bucket := quota.buckets.get(name):
             bucket.size, bucket.rate = limit.amount, limit.amount / limit.seconds
-            if obstacle := _paced(gate, quota, limit.meter, bucket, need, 0.0, rivals, seat, asker, now):
+            if (contested or bucket.used + need * seat.share > bucket.size) and (
+                obstacle := _paced(gate, quota, limit.meter, bucket, need, 0.0, rivals, seat, asker, now)
+            ):
                 obstacle.reason = f"{gate.label} is at its limit of {limit}"
                 yield obstacle
     for name, limit in gate.caps:
@@ -92,9 +95,11 @@ def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) ->
     kept = gate.headroom if demand.rank == LOW else 0.0
     for name, learned in quota.learned.items():
         bucket, long = learned.bucket, learned.seconds >= HOUR
-        need = expected(learned.meter, gate, demand)
+        need = needs[learned.meter]
         spare = learned.spare + (kept * bucket.size if long else 0.0)
-        if obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now):
+        if (contested or bucket.used + need * seat.share + spare > bucket.size) and (
+            obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now)
+        ):
             reason = f"{gate.label} is at the provider's limit of {bucket.size:,.10g} {learned.title(name)}"
             if long and obstacle.least:
                 obstacle = _timed("headroom" if kept else "cap", gate, reason, obstacle.least, asker, now)
@@ -124,10 +129,7 @@ def _never(gate: Gate, limit: Limit, need: float) -> Obstacle:
 
 def _cannot_fit(limit: Limit, gate: Gate, demand: Demand) -> bool:
     """Leaves out the expected output, which is only a guess."""
-    return (
-        limit.meter != "requests"
-        and count(limit.meter, gate.charging, demand.input, 0, demand.cap) > limit.amount
-    )
+    return count(gate.charging, 0, demand.input, 0, demand.cap)[limit.meter] > limit.amount
 
 
 def _blocked(gate: Gate, quota: Quota, block: Block, asker: Asker, now: float) -> Obstacle | None:
@@ -177,7 +179,7 @@ def _paced(
     own = min(need * seat.share + spare, bucket.size)
     queued = need * asker.ahead.calls
     for rival in rivals:
-        queued += min(expected(meter, gate, rival), bucket.size)
+        queued += min(expected(gate, rival)[meter], bucket.size)
     wait = bucket.wait(own + queued * seat.share, now)
     if not wait:
         return None

@@ -1,7 +1,7 @@
 """Named records, and the one function that changes them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self, TypeVar
 
 from msgspec import Struct
@@ -39,16 +39,18 @@ class Seat(Struct, frozen=True):
 class Records:
     """The records as a step sees them, with a note of what it changed."""
 
-    __slots__ = ("changed", "current", "seat", "urgent")
+    __slots__ = ("changed", "current", "peek", "seat", "urgent")
 
     def __init__(self, current: dict[str, Record], seat: Seat) -> None:
         self.current = current
+        self.peek: Callable[[str], Any] = current.get  # `read`, for loops that every call runs
         self.seat = seat
         self.changed: set[str] = set()
         self.urgent = False  # the change must be stored before anyone acts on it
 
     def read(self, name: str, kind: type[R]) -> R | None:
-        return self.current.get(name)  # type: ignore[return-value]
+        record: R | None = self.peek(name)
+        return record
 
     def edit(self, name: str, kind: type[R]) -> R:
         self.changed.add(name)

@@ -89,7 +89,8 @@ class Call(Struct, eq=False):
             return None
         if len(self.request.body) > BULKY:
             return asyncio.get_running_loop().run_in_executor(None, self._examine, leg)
-        return self._examine(leg)
+        self._examine(leg)
+        return None
 
     def _examine(self, leg: Leg) -> None:
         key_id = leg.keyring.paths[0].key_id

@@ -18,14 +18,11 @@ class StoreError(Exception):
 
 class Store(ABC):
     view: Records  # the records as last seen, for reading only
+    now: Callable[[], float]  # the clock that the records go by, in seconds since the epoch
     longest_run = 1  # how many queued calls are worth admitting in one change
 
     def __init__(self) -> None:
         self._watchers: dict[str, set[Watcher]] = {}
-
-    @abstractmethod
-    def now(self) -> float:
-        """The clock that the records go by, in seconds since the epoch."""
 
     @abstractmethod
     async def apply(self, operation: Operation[T], abandoned: Callable[[T], None] | None = None) -> T:
@@ -67,6 +64,6 @@ class Store(ABC):
                 self._watchers.pop(name, None)
 
     def _tell(self, changed: Iterable[str]) -> None:
-        for name in changed:
-            for watcher in self._watchers.get(name, ()):
+        for name in self._watchers.keys() & changed:
+            for watcher in self._watchers[name]:
                 watcher()

@@ -30,7 +30,7 @@ class EmbeddedStore(Store):
         self, path: str, clock: Callable[[], float] = time.time, writer: Executor | None = None
     ) -> None:
         super().__init__()
-        self._clock = clock
+        self.now = clock
         self._database = Database(path)
         self._writer = writer or ThreadPoolExecutor(1, "sqlite")
         for record in self._database.records.values():
@@ -46,9 +46,6 @@ class EmbeddedStore(Store):
         self._unstored = False  # an urgent change has not reached the file
         self._waiting: list[asyncio.Future[None]] = []
         self._fault: str | None = None
-
-    def now(self) -> float:
-        return self._clock()
 
     async def apply(self, operation: Operation[T], abandoned: Callable[[T], None] | None = None) -> T:
         result = self._step(operation)
@@ -67,11 +64,10 @@ class EmbeddedStore(Store):
     def _step(self, operation: Operation[T]) -> T:
         records = self.view
         records.urgent = False
-        result = operation.apply(records, self._clock())
+        result = operation.apply(records, self.now())
         if changed := records.changed:
             self._dirty |= changed
-            if self._watchers:
-                self._tell(changed)
+            self._tell(changed)
             changed.clear()
             if records.urgent and not self._fault:
                 self._unstored = True
@@ -126,7 +122,7 @@ class EmbeddedStore(Store):
         current = self.view.current
         rows = {name: encode(current[name]) if name in current else None for name in names}
         try:
-            await self._in_writer(self._database.write, rows, pins, self._clock())
+            await self._in_writer(self._database.write, rows, pins, self.now())
         except sqlite3.Error as error:
             self._dirty |= names
             self._pins = pins | self._pins
@@ -159,14 +155,14 @@ class EmbeddedStore(Store):
             recent.update({name: self._pins[name] for name in missing if name in self._pins})
             with suppress(sqlite3.Error, TimeoutError):
                 async with asyncio.timeout(LONGEST_STALL):
-                    stored = await self._in_writer(self._database.owners, missing, self._clock())
+                    stored = await self._in_writer(self._database.owners, missing, self.now())
                 for name in missing:
                     if name in stored or len(name) <= LONGEST_UNKNOWN:
                         recent.setdefault(name, stored.get(name, ""))  # a pin made meanwhile is newer
         return {name: owner for name in names if (owner := recent.get(name))}
 
     def _recent_owners(self) -> dict[str, str]:
-        now = self._clock()
+        now = self.now()
         if now > self._recent_until or len(self._recent) > MOST_RECENT_OWNERS:
             self._recent, self._recent_until = {}, now + RECENT_FOR
         return self._recent

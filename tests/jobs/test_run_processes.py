@@ -107,7 +107,7 @@ async def test_a_parked_worker_is_stopped_and_later_ticks_are_free_and_silent(
     assert len(sim.calls) == spent
 
     sim.heal()
-    monkeypatch.setattr(proxy.service.store, "_clock", lambda: time.time() + 7 * 86400 + 120)
+    monkeypatch.setattr(proxy.service.store, "now", lambda: time.time() + 7 * 86400 + 120)
     assert await run(proxy, *python(WORKER)) == (0, "delivered\n", "")
     await until(lambda: len(sink.notices) == 2)
     assert [notice["event"] for notice in sink.notices] == ["held", "recovered"]
