@@ -51,7 +51,7 @@ class _Step:
 
 
 def tool_loop(api: Api, size: int, steps: int, *, seed: int = 0) -> Json:
-    """An agent's context: tools, and steps whose results vary in length. Reasoning is sealed, where it can be."""
+    """An agent's context: tools, steps whose results vary in length, and sealed reasoning except in Chat."""
     chance = random.Random(seed)
     tools = {f"tool_{index}": prose.of_length(chance, 600) for index in range(TOOLS)}
     turns: list[Json] = [{"role": "user", "content": prose.of_length(chance, 400)}]

@@ -23,7 +23,7 @@ class Work:
     stream: bool = False
     steps: int = 0  # of a tool loop
     image: int = 0  # bytes of base64
-    empty_turns: int = 0
+    empty_turns: int = 0  # which a peer may refuse
     heavy: bool = False  # sent one at a time, while small calls watch for stalls
 
     @property
@@ -42,7 +42,9 @@ class Work:
     def suits(self, contender: str) -> bool:
         if contender == "relay" and self.translated:
             return False
-        return serves(contender, self.api) and (self.route not in OWN_ROUTES or contender not in PEERS)
+        if contender in PEERS and (self.route in OWN_ROUTES or self.empty_turns):
+            return False
+        return serves(contender, self.api)
 
     def request(self, gateway: Gateway, seed: int) -> Request:
         endpoint = gateway.endpoints[self.route]
@@ -82,7 +84,9 @@ WORKS = {
     "image": Work("10 MB image", image=10_000_000, heavy=True),
     "translated-image": Work("60 MB image, Chat to Messages", "anthropic", image=60_000_000, heavy=True),
     "translated-steps": Work("5,000 tool steps, Chat to Messages", "anthropic", steps=5000, heavy=True),
-    "empty-turns": Work("a million empty turns, Chat to Messages", "anthropic", empty_turns=10**6, heavy=True),
+    "empty-turns": Work(
+        "a million empty turns, Chat to Messages", "anthropic", empty_turns=10**6, heavy=True
+    ),
     "buffer": Work("streamed event, buffer: true", "buffered-paced", stream=True),
 }
 

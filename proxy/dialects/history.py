@@ -92,7 +92,7 @@ class History(Struct):
 
     def _read_chat(self, messages: Sequence[_Message]) -> None:
         for message in messages:
-            if _BRACKET <= message.content:
+            if message.content >= _BRACKET:
                 self._walk(attempt(_NODES, message.content), 1)
             if message.reasoning_details:
                 for seal in reasoning.detail_seals(message.reasoning_details):
@@ -124,7 +124,7 @@ class History(Struct):
                 self.state_ids.append(reasoning.fingerprint(node.encrypted_content))
             elif inner := node.content or node.output:
                 if type(inner) is Raw:
-                    if _BRACKET <= inner:
+                    if inner >= _BRACKET:
                         self._walk(attempt(_NODES, inner), depth + 1)
                 elif type(inner) is not str:
                     self._walk(inner, depth + 1)

@@ -108,7 +108,9 @@ class Attempt(Struct):
             kind = response.headers.get("content-type", "")
             if request.api == "other":
                 streams = "event-stream" in kind
-                if not streams and (not kind.startswith("application/json") or request.path.endswith("/content")):
+                if not streams and (
+                    not kind.startswith("application/json") or request.path.endswith("/content")
+                ):
                     return await self._relay_bytes(response, watchdog)
             else:
                 streams = request.stream and "json" not in kind and "html" not in kind

@@ -84,7 +84,7 @@ class Call(Struct, eq=False):
         return Demand(prompt, output, cap, longest * choices, desk.price, 1, self.caller.rank)
 
     def examine(self, leg: Leg) -> asyncio.Future[None] | None:
-        """Closes the leg if its target cannot carry the call. Of a bulky call, that is known in the future."""
+        """Closes the leg if its target cannot carry the call. For a bulky call, gives a future of that."""
         if leg.carries or leg.closed:
             return None
         if len(self.request.body) > BULKY:

@@ -62,7 +62,7 @@ def provider_secrets(provider: Provider) -> tuple[str, ...]:
 
 def call_headers(fixed: CIMultiDict[str], caller: Caller, translated: bool) -> CIMultiDict[str]:
     headers, given = fixed.copy(), caller.headers
-    for name in (_ALWAYS if translated else _UNTRANSLATED).intersection(map(str.lower, given)):
+    for name in filter(given.__contains__, _ALWAYS if translated else _UNTRANSLATED):
         if name == "anthropic-beta":
             values = [*fixed.getall(name, ()), *CIMultiDict(given).getall(name)]
             headers[name] = ",".join(filter(str.isascii, values))
@@ -91,7 +91,7 @@ def add_own_credentials(
 
 def reply_headers(received: Mapping[str, str], secrets: tuple[str, ...]) -> CIMultiDict[str]:
     headers = CIMultiDict(received)
-    for name in _NOT_FOR_CALLER.intersection(map(str.lower, received)):
+    for name in filter(headers.__contains__, _NOT_FOR_CALLER):
         del headers[name]
     values = " ".join(headers.values())
     for secret in secrets:

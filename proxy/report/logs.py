@@ -49,7 +49,7 @@ Entry = bytes | tuple[float, CallReport]
 
 
 class Log(logging.Handler):
-    """Lines are made and written in batches by a thread: that is cheaper, and a stuck reader holds nothing up."""
+    """Lines are made and written in batches by a thread, so that a stuck reader never holds a call up."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()

@@ -79,7 +79,9 @@ class Draft(Records):
         return {name: b"" if record is None else encode(record) for name, record in self.edits.items()}
 
 
-def _peek(current: dict[str, Record], edits: dict[str, Record | None], reads: set[str], name: str) -> Record | None:
+def _peek(
+    current: dict[str, Record], edits: dict[str, Record | None], reads: set[str], name: str
+) -> Record | None:
     reads.add(name)
     return (edits if name in edits else current).get(name)
 

@@ -80,6 +80,15 @@ async def test_changes_drops_and_pins_outlast_a_restart(opened):
         assert await store.owners(["file-é", "file-3"]) == {"file-é": "a/1"}
 
 
+async def test_an_owner_that_was_asked_for_in_vain_can_still_be_pinned_and_changed(opened):
+    names = ["file-1", "long" * 100]
+    async with opened() as store:
+        assert await store.owners(names) == {}
+        for owner in ("a/1", "b/2"):
+            await store.pin(names, owner)
+            assert await store.owners(names) == dict.fromkeys(names, owner)
+
+
 async def test_a_hold_and_a_budget_outlast_a_restart_and_are_told_of_once(provider, started, sink):
     a, b = await provider(), await provider()
     a.fail(Wall(3 * 86400))

@@ -102,6 +102,17 @@ def test_a_pin_expires():
         assert [database.owners(["file-1"], PIN_LIFE + late) for late in (-1, 1)] == [{"file-1": "a/1"}, {}]
 
 
+async def test_a_remembered_owner_expires_too(file):
+    store = EmbeddedStore(str(file), lambda: 0.0)
+    await store.pin(["file-1"], "a/1")
+    await store.close()
+    store = EmbeddedStore(str(file), lambda: 1.0)
+    assert await store.owners(["file-1"]) == {"file-1": "a/1"}
+    store.now = lambda: PIN_LIFE + 1.0
+    assert await store.owners(["file-1"]) == {}
+    await store.close()
+
+
 async def test_a_second_proxy_is_turned_away_and_the_first_goes_on(provider, tidegate, file):
     first = await tidegate(await provider(), state=str(file), providers={"a": {"limits": {"rpd": 9}}})
     (config := file.with_name("second.yaml")).write_text("{listen: '127.0.0.1:0', state: state.db}")

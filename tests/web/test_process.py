@@ -1,6 +1,7 @@
 """`tidegate serve` as a real process: its log, reloads, signals and a crash."""
 
 import asyncio
+import io
 import json
 import os
 import pty
@@ -13,7 +14,7 @@ import pytest
 from bench.provider import Break, Wall
 from bench.rig.process import answers, free_port, python_module, spawn
 from proxy.core.events import CallReport
-from proxy.report.logs import Log
+from proxy.report import logs
 from tests.harness import client_of, command, merged, settings_for, until
 
 
@@ -124,7 +125,7 @@ async def test_a_taken_port_and_a_mistake_exit_78(served):
 async def test_a_terminal_gets_plain_lines_that_no_name_can_forge():
     screen, line = pty.openpty()
     with open(line, "w") as terminal:
-        log = Log(terminal)
+        log = logs.Log(terminal)
         log.call(
             CallReport(id="1", api="chat", model="main", outcome="refused", status=429, reason="a\n\x1b[2Jb")
         )
@@ -133,3 +134,14 @@ async def test_a_terminal_gets_plain_lines_that_no_name_can_forge():
     os.close(screen)
     assert shown.count("\n") == 1
     assert "429 main 0.00s (a\\n\\x1b[2Jb)" in shown
+
+
+async def test_a_stuck_reader_loses_lines_and_is_told_how_many(monkeypatch, caplog):
+    monkeypatch.setattr(logs, "MOST_UNWRITTEN", 3)
+    stream = io.StringIO()
+    log = logs.Log(stream)
+    for number in range(5):
+        log.call(CallReport(id=str(number), api="chat"))
+    await log.drain()
+    assert [json.loads(line)["id"] for line in stream.getvalue().splitlines()] == ["0", "1", "2"]
+    assert "2 log lines were dropped" in caplog.text
