@@ -98,8 +98,9 @@ def _read_understood(request: Request) -> None:
 
 
 def _commas(body: bytes) -> int:
-    """Counts a stretch at a time, since no other thread runs meanwhile."""
-    return sum(body.count(b",", at, at + BULKY) for at in range(0, len(body), BULKY))
+    """Counts a stretch at a time, since no other thread runs meanwhile. `find` is far quicker over base64."""
+    stretches = ((at, at + BULKY) for at in range(0, len(body), BULKY))
+    return sum(body.count(b",", *stretch) for stretch in stretches if body.find(b",", *stretch) >= 0)
 
 
 def _read_other(request: Request) -> None:
