@@ -131,6 +131,8 @@ async def litellm(plan: Plan, site: Site) -> AsyncIterator[Gateway]:
         "127.0.0.1",
         "--port",
         str(port),
+        "--keepalive_timeout",  # at 5 s, it closes a connection just as the next round takes it up
+        "120",
     ]
     async with spawn(command, site.file(".log"), variables=variables, core=site.core) as child:
         ready_after = await child.until(lambda: answers(f"{root}/health/liveliness"))
