@@ -315,7 +315,7 @@ class Attempt(Struct):
 
 
 async def _read_up_to(response: Response, most: int, body: BytesIO) -> bytes:
-    """The body, or at least `most` bytes of it."""
+    """The body, or at least `most` bytes of it. To join chunks is quicker, and leaves twice the heap."""
     while most >= 0 and (chunk := await response.read()):
         most -= body.write(chunk)
     return body.getvalue()
