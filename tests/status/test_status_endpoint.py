@@ -145,7 +145,7 @@ async def test_time_ends_a_hold_by_hand_and_makes_a_trial_due(provider, tidegate
     await proxy.ask()
     await proxy.post("/hold?target=b&for=1h")
     assert [target["state"] for target in (await status_of(proxy))["targets"]] == ["evicted", "evicted"]
-    monkeypatch.setattr(proxy.service.store, "_clock", lambda: time.time() + 3700)
+    monkeypatch.setattr(proxy.service.store, "now", lambda: time.time() + 3700)
     status = await status_of(proxy)
     assert [(t["state"], t["trial_due"]) for t in status["targets"]] == [("ready", True), ("ready", False)]
     assert [hold["owner"] for hold in status["holds"]] == ["a"]
