@@ -154,7 +154,10 @@ class SimProvider(LoopbackServer):
             call.ended = time.monotonic()
 
     async def _serve(self, request: web.Request, call: Call) -> web.StreamResponse:
-        behaviour, prompt = self.behaviour, read_prompt(call.body)
+        try:
+            behaviour, prompt = self.behaviour, read_prompt(call.body)
+        except RecursionError:
+            return _respond(call, Raw(400, {"error": {"message": "the body is nested too deeply"}}))
         call.fault = self._ordered_reply(call)
         if isinstance(call.fault, Raw | Error | Wall):
             return _respond(call, call.fault)

@@ -1,6 +1,7 @@
 """A long body is read and translated in a thread, while other calls go on."""
 
 import asyncio
+import io
 import threading
 
 import pytest
@@ -116,3 +117,16 @@ async def test_a_fault_in_the_thread_reaches_the_caller(walled, translation):
     translation.error = MemoryError()
     translation.let_go.set()
     assert ((await proxy.ask(messages=LONG)).status, proxy.waiting) == (500, 0)
+
+
+@pytest.mark.parametrize("depth", [900, 20_000, 150_000, 250_000, 2_000_000])
+async def test_no_depth_of_nesting_breaks_a_translation(provider, tidegate, depth):
+    proxy = await tidegate(await provider(), await provider(), providers=TRANSLATING)
+    tool = b'{"function": {"name": "f", "strict": true, "parameters": {"a": %b%b}}}' % (
+        b"[" * depth,
+        b"]" * depth,
+    )
+    body = b'{"model": "b/model-b", "messages": [{"role": "user", "content": "Hi"}], "tools": [%b]}' % tool
+    answer = await proxy.post("/v1/chat/completions", data=io.BytesIO(body))
+    assert answer.status in ((400,) if depth > 1_000_000 else (200, 400))
+    assert (await proxy.ask()).status == 200
