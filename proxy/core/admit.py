@@ -97,7 +97,7 @@ class Admit(Struct):
             return obstacle
         ticket = Ticket(path, gates_of(path, self.budgets), asker.demand, now, records.seat.share)
         for gate in ticket.gates:
-            quota: Quota | None = records.peek(gate.name)
+            quota = records.read(gate.name, Quota)
             if quota is not None and quota.block is not None:
                 ticket.trials += (gate,)
             elif not gate.counts:

@@ -73,10 +73,9 @@ def count(charging: Charging, requests: float, prompt: float, output: float, cap
     """Calls and their tokens as a provider that charges this way counts them."""
     if cap and charging in ("sum", "reserved"):
         output = cap
+    tokens = prompt if charging == "input" else prompt + output
     if charging == "larger":
-        tokens = prompt if prompt > cap else cap
-    else:
-        tokens = prompt if charging == "input" else prompt + output
+        tokens = max(prompt, cap)
     return {"requests": requests, "tokens": tokens, "input": prompt, "output": output}
 
 

@@ -68,7 +68,7 @@ class Observe(Struct):
     def _passed(self, records: Records, now: float) -> None:
         ticket, path = self.ticket, self.ticket.path
         for gate in gates_of(path, ()):
-            quota: Quota | None = records.peek(gate.name)
+            quota = records.read(gate.name, Quota)
             if quota is None or not (quota.block or quota.failures or quota.unproven):
                 continue
             if gate is path.key and not self.proves_key:

@@ -53,7 +53,7 @@ class Asker(Struct):
 def worst_obstacle(records: Records, gates: tuple[Gate, ...], asker: Asker, now: float) -> Obstacle | None:
     found = None
     for gate in gates:
-        quota: Quota | None = records.peek(gate.name)
+        quota = records.read(gate.name, Quota)
         if quota is None and not gate.counts:
             continue
         for obstacle in obstacles(gate, quota or Quota(), records.seat, asker, now):
@@ -74,16 +74,14 @@ def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) ->
     rivals = _rivals(quota, asker, now) if quota.claims else ()
     if gate.concurrency is not None and _free_slots(gate.concurrency, quota, seat, now) <= len(rivals):
         yield Obstacle("busy", gate, f"all {gate.concurrency} slots of {gate.label} are in use", math.inf)
-    needs, contested = expected(gate, demand), rivals or asker.ahead.calls
+    needs = expected(gate, demand)
     for name, limit in gate.buckets:
         need = needs[limit.meter]
         if need > limit.amount and not demand.batch and _cannot_fit(limit, gate, demand):
             yield _never(gate, limit, need)
         elif bucket := quota.buckets.get(name):
             bucket.size, bucket.rate = limit.amount, limit.amount / limit.seconds
-            if (contested or bucket.used + need * seat.share > bucket.size) and (
-                obstacle := _paced(gate, quota, limit.meter, bucket, need, 0.0, rivals, seat, asker, now)
-            ):
+            if obstacle := _paced(gate, quota, limit.meter, bucket, need, 0.0, rivals, seat, asker, now):
                 obstacle.reason = f"{gate.label} is at its limit of {limit}"
                 yield obstacle
     for name, limit in gate.caps:
@@ -97,9 +95,7 @@ def obstacles(gate: Gate, quota: Quota, seat: Seat, asker: Asker, now: float) ->
         bucket, long = learned.bucket, learned.seconds >= HOUR
         need = needs[learned.meter]
         spare = learned.spare + (kept * bucket.size if long else 0.0)
-        if (contested or bucket.used + need * seat.share + spare > bucket.size) and (
-            obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now)
-        ):
+        if obstacle := _paced(gate, quota, learned.meter, bucket, need, spare, rivals, seat, asker, now):
             reason = f"{gate.label} is at the provider's limit of {bucket.size:,.10g} {learned.title(name)}"
             if long and obstacle.least:
                 obstacle = _timed("headroom" if kept else "cap", gate, reason, obstacle.least, asker, now)

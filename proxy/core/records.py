@@ -1,8 +1,7 @@
-"""Named records, and the one function that changes them."""
+"""Named records, and the operations that change them."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from msgspec import Struct
 
@@ -39,18 +38,16 @@ class Seat(Struct, frozen=True):
 class Records:
     """The records as a step sees them, with a note of what it changed."""
 
-    __slots__ = ("changed", "current", "peek", "seat", "urgent")
+    __slots__ = ("changed", "current", "seat", "urgent")
 
     def __init__(self, current: dict[str, Record], seat: Seat) -> None:
         self.current = current
-        self.peek: Callable[[str], Any] = current.get  # `read`, for loops that every call runs
         self.seat = seat
         self.changed: set[str] = set()
         self.urgent = False  # the change must be stored before anyone acts on it
 
     def read(self, name: str, kind: type[R]) -> R | None:
-        record: R | None = self.peek(name)
-        return record
+        return self.current.get(name)  # type: ignore[return-value]
 
     def edit(self, name: str, kind: type[R]) -> R:
         self.changed.add(name)
@@ -71,10 +68,6 @@ class Operation(Protocol[T_co]):
     """Depends on nothing but its fields and arguments: a store may run it again on newer records."""
 
     def apply(self, records: Records, now: float) -> T_co: ...
-
-
-def step(records: Records, operations: Iterable[Operation[Any]], now: float) -> list[Any]:
-    return [operation.apply(records, now) for operation in operations]
 
 
 class Sweep(Struct):

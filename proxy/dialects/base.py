@@ -9,7 +9,7 @@ from proxy.core.usage import Usage
 # `other` is any path that is relayed without being understood.
 Api = Literal["chat", "responses", "messages", "count_tokens", "embeddings", "other"]
 Pieces = tuple[bytes | memoryview, ...]  # of one body, so that its long parts need no copying
-# A longer body is read and translated in a thread. The densest JSON of this size holds the loop for 30 ms.
+# A longer body is read and translated in a thread. The densest JSON of this size holds the loop for 40 ms.
 BULKY = 400_000
 
 

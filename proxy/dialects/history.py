@@ -97,10 +97,10 @@ class History(Struct):
             if message.reasoning_details:
                 for seal in reasoning.detail_seals(message.reasoning_details):
                     self._seal(seal)
-            if message.tool_calls:
-                for call in message.tool_calls:
-                    if call.extra_content:
-                        self._seal(*reasoning.call_seal(call.extra_content))
+            for call in message.tool_calls or ():
+                if call.extra_content:
+                    for seal in reasoning.call_seal(call.extra_content):
+                        self._seal(seal)
 
     def _walk(self, nodes: Sequence[_Node] | _Node | None, depth: int = 0) -> None:
         if depth > _DEEPEST:
@@ -137,12 +137,12 @@ class History(Struct):
         elif item_id:
             self.state_ids.append(item_id)
 
-    def _seal(self, seal: object = None) -> None:
+    def _seal(self, seal: object) -> None:
         if not seal or type(seal) is not str:
             return
         self.opaque_bytes += len(seal)
         self.opaque_tokens += len(seal) // _SEAL_BYTES_PER_TOKEN
-        if seal.startswith(reasoning.OURS):
+        if reasoning.is_translated(seal):
             self.translated_reasoning = True
             seal = "" if seal.startswith(reasoning.REASONING_ID) else reasoning.unwrap(seal)
         if seal:

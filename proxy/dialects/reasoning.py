@@ -15,7 +15,6 @@ SIGNED = MARK + "signed:"  # then a Messages signature, which a Responses caller
 REDACTED = MARK + "redacted:"
 CALL = MARK + "call:"  # then the thought signature of the next tool call
 REASONING_ID = "rs_" + MARK
-OURS = (MARK, REASONING_ID)
 THINKING_TYPES = ("thinking", "redacted_thinking")
 
 
@@ -35,7 +34,7 @@ def unwrap(seal: str) -> str:
 
 
 def is_translated(seal: str) -> bool:
-    return seal.startswith(OURS)
+    return seal.startswith((MARK, REASONING_ID))
 
 
 def call_seal(extra_content: object) -> list[str]:

@@ -1,6 +1,5 @@
 """What providers send back, whole and streamed. Loose wherever providers differ."""
 
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -9,7 +8,6 @@ from proxy.core.usage import Usage
 from proxy.dialects import reasoning
 from proxy.dialects.jsontext import dig, encode, is_a, names
 
-_MESSAGE = attrgetter("message")
 _FAILED_FINISHES = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -143,14 +141,10 @@ class ChatReply(Envelope, gc=False):
         return None
 
     def is_answer(self) -> bool:
-        return bool(self.choices) and all(map(_MESSAGE, self.choices or ()))
+        return bool(self.choices) and all(choice.message for choice in self.choices or ())
 
     def issued(self) -> list[str]:
-        issued = []
-        for choice in self.choices or ():
-            if choice.message and (choice.message.tool_calls or choice.message.reasoning_details):
-                issued += choice.message.issued()
-        return issued
+        return [name for choice in self.choices or () if choice.message for name in choice.message.issued()]
 
 
 class Block(Struct, gc=False):

@@ -137,7 +137,7 @@ def _check(leg: Leg, desk: Desk, call: Call) -> None:
 def _counts_money(leg: Leg, call: Call) -> bool:
     path = leg.keyring.paths[0]
     gates: tuple[Gate, ...] = (path.model, path.provider, *call.budgets)
-    return "usd" in [limit.meter for gate in gates for _, limit in gate.caps]
+    return any(limit.meter == "usd" for gate in gates for _, limit in gate.caps)
 
 
 def _same_model(model: str, other: str) -> bool:

@@ -18,8 +18,6 @@ MOST_UNWRITTEN = 30_000  # lines
 COLOURS = {"delivered": 32, "rejected": 33, "cancelled": 33, "warning": 33, "info": 2}
 RED = 31
 
-_encode = json.Encoder().encode
-
 
 class CallLine(Struct, omit_defaults=True):
     time: datetime
@@ -76,7 +74,7 @@ class Log(logging.Handler):
                 "level": level,
                 "message": text,
             }
-            line = _encode(
+            line = json.encode(
                 fields | getattr(record, "fields", {}) | ({"trace": ascii(trace)} if trace else {})
             )
         with suppress(RuntimeError):  # the loop has closed
@@ -110,7 +108,7 @@ class Log(logging.Handler):
 
     def _line(self, at: float, report: CallReport) -> bytes:
         line = _call_line(at, report)
-        return _readable(at, line.outcome, _describe(line)) if self._terminal else _encode(line)
+        return _readable(at, line.outcome, _describe(line)) if self._terminal else json.encode(line)
 
     async def drain(self) -> None:
         await asyncio.sleep(0)

@@ -1,7 +1,5 @@
 """A replica's copy of the shared records, and drafts of changes to it."""
 
-from functools import partial
-
 from msgspec import DecodeError
 
 from proxy.core.formats import decode, encode
@@ -58,7 +56,10 @@ class Draft(Records):
         self._stored = mirror.stored
         self.edits: dict[str, Record | None] = {}
         self.reads: set[str] = set()
-        self.peek = partial(_peek, self.current, self.edits, self.reads)  # a method would make a cycle
+
+    def read(self, name: str, kind: type[R]) -> R | None:
+        self.reads.add(name)
+        return (self.edits if name in self.edits else self.current).get(name)  # type: ignore[return-value]
 
     def edit(self, name: str, kind: type[R]) -> R:
         record = self.edits.get(name)
@@ -77,13 +78,6 @@ class Draft(Records):
 
     def writes(self) -> dict[str, bytes]:
         return {name: b"" if record is None else encode(record) for name, record in self.edits.items()}
-
-
-def _peek(
-    current: dict[str, Record], edits: dict[str, Record | None], reads: set[str], name: str
-) -> Record | None:
-    reads.add(name)
-    return (edits if name in edits else current).get(name)
 
 
 def _decoded(name: str, data: bytes) -> Record | None:
