@@ -104,7 +104,13 @@ class CircuitControl(Struct):
             return
         if self.blames_key and (scope.id.is_accounts or scope.id.kind == "pool"):
             return  # another key or model must make the trial
-        circuit.trials += 1
+        if circuit.kind != "outage" and circuit.resets_at is None and not circuit_kind(self.verdict):
+            # A stray 503 or 429 says nothing about the key or the quota, so the next trial comes soon.
+            gap = self.retry.base * 2.0 ** min(circuit.inconclusive, 30)
+            circuit.until = min(now + gap, self._next_trial(circuit))
+            circuit.inconclusive += 1
+            return
+        circuit.trials, circuit.inconclusive = circuit.trials + 1, 0
         if circuit.kind == "outage":
             gap = min(self.retry.cap, max(self.retry.base, (now - circuit.since) / 2))
             circuit.until = now + gap * (1 + self.chance / 10)

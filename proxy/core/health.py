@@ -22,6 +22,7 @@ class OpenCircuit(Struct, omit_defaults=True):
     until: float  # when the next trial may go
     resets_at: float | None = None  # the provider's own reset, plus `hold.slack`
     trials: int = 0  # that have failed
+    inconclusive: int = 0  # trials since then that met some other fault, such as a 503
     tried_at: float = 0.0  # when the last trial left
     for_credit: bool = False  # the account has no credit, so calls to free models still go
 

@@ -79,7 +79,8 @@ def _read(state: ScopeState, permit: Permit, reading: Reading, ok: bool, now: fl
     large = LARGE_CALL * learning.sent_input / max(1, learning.sent)
     usual = 1.0 if meter == "requests" else max(need, large)
     producing = max(ok, state.counters.calls(now) - calls - 1 + ok)
-    at_most = max(0.0, left) + later + permit.overtaken * usual + to_come * producing
+    admitted = max(0.0, left) + later + permit.overtaken * usual
+    at_most = (admitted if meter == "requests" else min(admitted, size)) + to_come * producing
 
     if learned and meter in ("tokens", "input") and permit.demand.cached >= size * TELLING_READ:
         # A gap of about the cached tokens between our count and the provider's shows whether it counts them.
@@ -140,6 +141,6 @@ def _refill_rate(reading: Reading, size: float, used: float) -> float:
         return nominal
     shown = used / reading.reset
     if reading.reset > reading.seconds * 1.1 + 1:  # the period is longer than was supposed
-        return max(shown, size / (31 * DAY))
+        return max(shown, size / max(DAY, reading.reset))
     # Resets are rounded, so a nearly full bucket shows little.
     return max(nominal, shown) if used * 10 >= size and shown > nominal * 1.05 else nominal

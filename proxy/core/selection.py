@@ -12,7 +12,9 @@ from proxy.core.retry import Tries
 from proxy.core.scopes import KeyScopes
 from proxy.core.state import state_of
 
-WORTH_A_SHARE = 2.0  # the seconds that a new conversation waits for its dealt member while another has room
+WORTH_A_SHARE = (
+    2.0  # the seconds that a new conversation waits for its assigned member while another has room
+)
 
 
 class Affinity(IntEnum):
@@ -106,10 +108,14 @@ def choose(prospects: Sequence[Prospect], patience: float, time_left: float) -> 
     return ready[:1] or possible
 
 
-def _least_delayed(prospects: Sequence[Prospect], possible: list[int], dealt: int) -> int:
-    """Returns the first member of the group that can take the call soon, or else the one that was dealt."""
+def _least_delayed(prospects: Sequence[Prospect], possible: list[int], assigned: int) -> int:
+    """Returns the first member of the group that can take the call soon, or else the assigned one."""
     for index in possible:
         member = prospects[index]
-        if member.group is prospects[dealt].group and not member.demoted and member.is_worth(WORTH_A_SHARE):
+        if (
+            member.group is prospects[assigned].group
+            and not member.demoted
+            and member.is_worth(WORTH_A_SHARE)
+        ):
             return index
-    return dealt
+    return assigned

@@ -8,6 +8,7 @@ from proxy.core.counters import InFlight
 from proxy.core.deferred import Work, correct, defer
 from proxy.core.demand import Amounts, actual, count, expected
 from proxy.core.learning import Learning
+from proxy.core.limits import HOUR
 from proxy.core.records import Records
 from proxy.core.reservations import expected_use, use_reservation
 from proxy.core.scopes import LimitScope
@@ -72,8 +73,12 @@ class Settle(Struct):
             learning.sent_output -= self.permit.demand.output
         permit, usage = self.permit, self.usage
         refunds_output = scope.charging in ("actual", "reserved")
+        did_no_work = not (usage or self.deferred)
         for learned in learning.limits.values():
-            if not self.sent:
+            # Some providers count failed requests against their short limits.
+            may_count = learned.meter == "requests" and learned.seconds < HOUR
+            is_unreported = permit.number > learned.heard  # no headers have shown what it used
+            if not self.sent or (did_no_work and is_unreported and not may_count):
                 learned.bucket.adjust(-taken[learned.meter], now)
             elif usage and learned.meter != "requests":
                 change = (usage.output - taken["output"]) * (refunds_output and learned.meter != "input")

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from msgspec import Raw, Struct, json
 
 from proxy.core.limits import timestamp
+from proxy.core.tiers import FLEX
 from proxy.core.usage import Usage
 from proxy.core.wire import Wire
 
@@ -202,7 +203,7 @@ class Api(ABC):
     answer_role = b""  # the role, with its quotes, that each of the model's turns has
     uncached_note: re.Pattern[bytes] | None = None  # a list's first block, if caches ignore it
     tier_field = ""  # the field that asks for a service tier, if one of those is flex
-    separate_tier = "flex"  # the tier that can be full while the standard one has room
+    separate_tier = FLEX  # the tier that can be full while the standard one has room
     # Fields of a target's `params` that this API has inside an object, with the object's name and their own.
     nested_params: frozendict[str, tuple[str, str]] = frozendict()
     missing_path_hint: str | None = None  # the settings to check when a provider does not serve `path`

@@ -124,11 +124,13 @@ def strings(*values: object) -> list[str]:
 
 def is_blank(value: object, depth: int = 4) -> bool:
     """Says whether a value holds only zeros and empty strings, as some servers write for absent fields."""
+    if not value:
+        return True
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list):
-        return depth > 0 and all(is_blank(inner, depth - 1) for inner in value)
-    return not value
+    if not isinstance(value, list) or depth == 0:
+        return False
+    return not any(value) or all(is_blank(inner, depth - 1) for inner in value)
 
 
 def present(**values: object) -> Json:

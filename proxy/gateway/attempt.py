@@ -159,8 +159,8 @@ class Attempt(Struct):
     async def _exchange(self, upstream: Upstream, watchdog: Watchdog) -> Verdict:
         call = self.call
         exchange = await call.exchange(self.candidate, self.permit)
-        if deal := self.candidate.deal:
-            await deal.remember(self._store, self.candidate.target.label)
+        if assignment := self.candidate.assignment:
+            await assignment.remember(self._store, self.candidate.target.label)
         sender = Sender(call.registry.keyring, self.candidate.key_set, self.permit.key.id)
         connect, may_replace_key, resends = call.route.timeouts.connect, True, 0
         while True:
@@ -329,7 +329,7 @@ class Attempt(Struct):
 
     async def pin(self, names: list[str] | tuple[str, ...]) -> None:
         await self._store.pin(names, owner_name(self.candidate.target.provider.name, self.permit.key.id))
-        if self.candidate.deal and self.call.request.api.stores_replies:
+        if self.candidate.assignment and self.call.request.api.stores_replies:
             await self._store.pin([member_name(name) for name in names], self.candidate.target.label)
 
     async def remember_reply_size(self) -> None:

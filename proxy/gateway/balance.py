@@ -1,9 +1,9 @@
-"""Deals each new conversation to a member of a balanced group, and keeps its later turns there.
+"""Assigns each new conversation to a member of a balanced group, and keeps its later turns there.
 
 The store remembers a conversation's member, so that every replica knows it. A first turn can only be told
 by what it asks, which other conversations may ask too. So its entry serves one second turn, and from then on
 the conversation is told by its first answer. Calls that begin with the same made-up examples have one first
-answer too, so a call continues a conversation only if it has more answers than that one was dealt with.
+answer too, so a call continues a conversation only if it has more answers than it had at its assignment.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from proxy.store.base import BRIEF_PIN, Store
 TAKEN = "-"  # replaces a first turn's entry once a second turn has used it
 
 
-class Deal(Struct, eq=False):
+class Assignment(Struct, eq=False):
     """One call's place in one balanced group."""
 
     members: list[TargetName]  # in the order to try them
@@ -31,7 +31,7 @@ class Deal(Struct, eq=False):
     equals: frozenset[str] = frozenset()
     entries: tuple[str, ...] = ()  # the names under which the store keeps the conversation's member
     stored: str = ""  # the member that it has there
-    answers: int = 0  # how many the conversation had when it was dealt
+    answers: int = 0  # how many the conversation had when it was assigned
 
     async def remember(self, store: Store, label: str) -> None:
         """Notes that the conversation goes to this member now."""
@@ -45,50 +45,51 @@ def member_name(issued: str) -> str:
     return f"member {issued}"
 
 
-class Dealer:
+class Balancer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._taking: set[str] = set()  # the first turns' entries that are being read
 
-    async def deal(self, route: Route, request: Request, caller: Caller) -> dict[TargetName, Deal]:
-        """Returns the deal of each member of the route's groups."""
+    async def assign(self, route: Route, request: Request, caller: Caller) -> dict[TargetName, Assignment]:
+        """Returns the assignment of each member of the route's groups."""
         names = [member_name(name) for name in request.state_ids]
         makers = list((await self._store.owners(names)).values()) if names else []
         is_bulky = len(request.body) > BULKY
         opening = await asyncio.to_thread(read_opening, request) if is_bulky else read_opening(request)
-        deals: dict[TargetName, Deal] = {}
+        assignments: dict[TargetName, Assignment] = {}
         for index, weights in enumerate(route.balanced):
             if _is_about_account(request):
-                found = Deal(list(weights))
+                found = Assignment(list(weights))
             elif request.api.counts_tokens:  # an agent compares one count with the next
-                found = Deal(order_members(weights, b""))
+                found = Assignment(order_members(weights, b""))
             elif maker := _find_member(weights, makers):
-                found = Deal(_led_by(maker, order_members(weights, b"")))
+                found = Assignment(_led_by(maker, order_members(weights, b"")))
             elif opening and not request.state_ids:
-                found = await self._deal_conversation(weights, opening, f"{index} {route.name}", caller)
+                found = await self._assign_conversation(weights, opening, f"{index} {route.name}", caller)
             else:
-                found = _deal_anew(weights)
-            deals |= dict.fromkeys(weights, found)
-        return deals
+                found = _assign_at_random(weights)
+            assignments |= dict.fromkeys(weights, found)
+        return assignments
 
-    async def _deal_conversation(
+    async def _assign_conversation(
         self, weights: dict[TargetName, float], opening: Opening, group: str, caller: Caller
-    ) -> Deal:
+    ) -> Assignment:
         # Each run of a job tends to open with the same words. Most first turns never get a second.
         first = BRIEF_PIN + _entry(opening.asked, group, caller.job_name or "", caller.run or "")
         if opening.answered is None:
-            return _deal_anew(weights, (first,))
+            return _assign_at_random(weights, (first,))
         # Runs that open alike must not move each other, but a conversation may go on in a later run.
         shared = _entry(opening.answered, group)
-        later = (_entry(opening.answered, group, caller.run), shared) if caller.run else (shared,)
+        own = _entry(opening.answered, group, caller.run) if caller.run else shared
+        later = tuple(dict.fromkeys((own, shared)))
         stored = await self._take_over(first, later) if opening.answers == 1 else None
-        found = {later[0]: stored} if stored else await self._store.owners(later, latest=True)
-        answers, _, label = found.get(later[0], found.get(shared, "0")).partition(" ")
-        if (member := _find_member(weights, [label])) and opening.answers > int(answers):
-            members = _led_by(member, order_members(weights, opening.answered))
-            known = label if later[0] in found else ""
-            return Deal(members, entries=later, stored=known, answers=int(answers))
-        return _deal_anew(weights, later, opening.answers)
+        found = {own: stored} if stored else await self._store.owners(later, latest=True)
+        answers, label = _parse_entry(found.get(own) or found.get(shared))
+        member = _find_member(weights, [label])
+        if member is None or opening.answers <= answers:  # it is new, or only begins like an earlier one
+            return _assign_at_random(weights, later, opening.answers)
+        members = _led_by(member, order_members(weights, opening.answered))
+        return Assignment(members, entries=later, stored=label if own in found else "", answers=answers)
 
     async def _take_over(self, first: str, later: tuple[str, ...]) -> str | None:
         """Moves a first turn's entry to the name that later turns have. Returns it, unless it was taken."""
@@ -110,13 +111,21 @@ def _is_about_account(request: Request) -> bool:
     return request.api.opaque and bool(request.creates or request.state_ids or request.method != "POST")
 
 
-def _deal_anew(weights: dict[TargetName, float], entries: tuple[str, ...] = (), answers: int = 0) -> Deal:
+def _assign_at_random(
+    weights: dict[TargetName, float], entries: tuple[str, ...] = (), answers: int = 0
+) -> Assignment:
     equals = frozenset(str(member) for member, weight in weights.items() if weight)
-    return Deal(order_members(weights, random.randbytes(8)), equals, entries, answers=answers)
+    return Assignment(order_members(weights, random.randbytes(8)), equals, entries, answers=answers)
 
 
 def _entry(digest: bytes, *context: str) -> str:
     return "conversation " + blake2b(digest + repr(context).encode(), digest_size=12).hexdigest()
+
+
+def _parse_entry(stored: str | None) -> tuple[int, str]:
+    """Reads what `Assignment.remember` stored: the number of answers, and the member's label."""
+    answers, _, label = (stored or "0").partition(" ")
+    return int(answers), label
 
 
 def _find_member(weights: dict[TargetName, float], labels: Sequence[str]) -> TargetName | None:
@@ -127,7 +136,9 @@ def _led_by(first: TargetName, members: list[TargetName]) -> list[TargetName]:
     return sorted(members, key=lambda member: member != first)
 
 
-def in_dealt_order(targets: Sequence[TargetName], deals: dict[TargetName, Deal]) -> list[TargetName]:
-    """Returns the targets with each group's members in their dealt order."""
-    groups = (deals[target].members if target in deals else [target] for target in targets)
+def in_assigned_order(
+    targets: Sequence[TargetName], assignments: dict[TargetName, Assignment]
+) -> list[TargetName]:
+    """Returns the targets with each group's members in their assigned order."""
+    groups = (assignments[target].members if target in assignments else [target] for target in targets)
     return list(dict.fromkeys(member for group in groups for member in group))

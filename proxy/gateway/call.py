@@ -20,7 +20,7 @@ from proxy.core.verdict import Verdict
 from proxy.dialects.base import BULKY, USUAL_MAX_OUTPUT, Request, UnsupportedCall
 from proxy.dialects.exchange import Exchange, prepare
 from proxy.dialects.params import as_priced
-from proxy.gateway.balance import Deal
+from proxy.gateway.balance import Assignment
 from proxy.gateway.clock import monotonic
 from proxy.gateway.context import Caller, Rejected, Reply
 from proxy.gateway.prompt_cache import CacheUse
@@ -57,7 +57,7 @@ class Candidate(Struct, eq=False):
     # Set while Tidegate asks for the flex tier: the standard tier's keys, and when to turn to them.
     standard: KeySet | None = None
     flex_until: float = math.inf
-    deal: Deal | None = None  # set if it is a member of a balanced group
+    assignment: Assignment | None = None  # set if it is a member of a balanced group
     params: Params | None = None
     exposure: Exposure | None = None  # replaces the call's, if `params` change it
 
@@ -71,9 +71,9 @@ class Candidate(Struct, eq=False):
         return max(0.0, self.not_before - monotonic()) if self.not_before else 0.0
 
     @property
-    def group(self) -> Deal | None:
+    def group(self) -> Assignment | None:
         """Set if the call may as well go to another member of its balanced group."""
-        return self.deal if self.deal and self.target.label in self.deal.equals else None
+        return self.assignment if self.assignment and self.target.label in self.assignment.equals else None
 
     def as_sent(self, request: Request) -> Request:
         """The request with its `params`, for reading the terms on which it is billed."""
@@ -184,7 +184,7 @@ class Call(Struct, eq=False):
                     is_primary=candidate.is_primary,
                     is_capped=candidate.is_capped,
                     cache=candidate.cache,
-                    deal=candidate.deal,
+                    assignment=candidate.assignment,
                     params=candidate.params,
                     exposure=candidate.exposure,
                     standard=None,

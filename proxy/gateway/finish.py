@@ -30,7 +30,7 @@ def note_delivery(attempt: Attempt, store: Store) -> None:
             report.blocked += (BlockedScope(scope.name, scope.label, "it rejected the call", None, False),)
         if passed:
             report.reason = route_availability(passed, store.now(), quoting=False).reason
-    elif attempt.candidate.deal:  # only calls show that another member's cap is spent
+    elif attempt.candidate.assignment:  # only calls show that another member's cap is spent
         others = [each for each in call.candidates if each.is_primary and each is not attempt.candidate]
         capped = [each for each in others if each.denial and not each.denial.scope.id.belongs_to_caller]
         report.blocked = tuple(each for each in blocked_scopes(capped) if each.is_cap)

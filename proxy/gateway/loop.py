@@ -13,7 +13,7 @@ from proxy.dialects.base import Request
 from proxy.gateway.admission import Dispatcher
 from proxy.gateway.attempt import Attempt
 from proxy.gateway.background import BackgroundBilling
-from proxy.gateway.balance import Dealer
+from proxy.gateway.balance import Balancer
 from proxy.gateway.call import Call, new_report, size_name
 from proxy.gateway.clock import monotonic
 from proxy.gateway.context import Caller, Outlet, Rejected, Reply
@@ -41,7 +41,7 @@ class Gateway:
         self.upstream = upstream
         self.dispatcher = Dispatcher(store, self.registry)
         self.caches = PromptCaches()
-        self._dealer = Dealer(store)
+        self._balancer = Balancer(store)
         self.prober = Prober(store, upstream, self.dispatcher, sink)
         self.background = BackgroundBilling(store, upstream, lambda: self.registry, sink)
         self.sink = sink
@@ -102,8 +102,8 @@ class Gateway:
         route = find_route(registry, request, caller, issuers)
         call = Call(request, caller, report, began, registry, route, issuers=issuers)
         report.model, report.route = request.model, route.name
-        deals = await self._dealer.deal(route, request, caller) if route.balanced else {}
-        await add_candidates(call, deals, self.caches, self.store.view, self.store.now())
+        assignments = await self._balancer.assign(route, request, caller) if route.balanced else {}
+        await add_candidates(call, assignments, self.caches, self.store.view, self.store.now())
         return call
 
     async def _deliver(self, call: Call, downstream: DownstreamWriter) -> Reply | None:
@@ -127,7 +127,7 @@ class Gateway:
                 return attempt.reply
             if result.stage == "answering":
                 return await break_off(call, downstream, result.verdict)
-            goes_on = prepare_retry(attempt, result)
+            goes_on = prepare_retry(attempt, result, store.now())
             self.prober.follow_up(attempt, result)
             if not goes_on or call.is_abandoned():
                 break

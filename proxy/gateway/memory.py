@@ -9,6 +9,33 @@ from proxy.dialects.base import Request
 
 MOST_KEYS = 1000
 MOST_SERVED = 16
+FRESH_FOR = (
+    30.0  # seconds; after that a cache entry may have been evicted, so one call at a time relies on it
+)
+
+
+class UnindexedTurns:
+    """Whether a conversation's earlier turns are cached, although this process has no record of them.
+
+    They may have gone through another replica, or come before a restart. One call tests this by assuming
+    so. If it was right, others may assume so too. If it was wrong, none may until a reply shows such a hit.
+    """
+
+    def __init__(self) -> None:
+        self.were_missed = False
+        self._found_at = self._tested_at = -math.inf
+
+    def may_assume_cached(self, now: float) -> bool:
+        if now - self._found_at < FRESH_FOR:
+            return True
+        if self.were_missed or now - self._tested_at < FRESH_FOR:
+            return False
+        self._tested_at = now
+        return True
+
+    def note(self, were_found: bool, now: float) -> None:
+        self.were_missed, self._tested_at = not were_found, -math.inf
+        self._found_at = now if were_found else -math.inf
 
 
 class CacheHabits:
@@ -19,10 +46,7 @@ class CacheHabits:
         self.misses = 0  # calls in a row that did not find a prefix that had only just been cached
         self.gone_after = math.inf  # an entry was found to be gone after this many seconds
         self.too_short = 0  # a marked prompt of this many tokens was not cached
-        # Of conversations whose earlier turns this process has not seen: when one was last found to be
-        # cached, and when one may next be taken to be so without that evidence.
-        self.unseen_found_at = -math.inf
-        self.next_guess_at = -math.inf
+        self.unindexed_turns = UnindexedTurns()
 
 
 class TargetMemory:

@@ -14,7 +14,7 @@ from proxy.core.limits import Limit
 from proxy.core.records import Records
 from proxy.core.selection import Affinity
 from proxy.dialects.base import Request
-from proxy.gateway.balance import Deal, in_dealt_order
+from proxy.gateway.balance import Assignment, in_assigned_order
 from proxy.gateway.call import Call, Candidate, owner_name, size_name
 from proxy.gateway.context import Caller, Rejected
 from proxy.gateway.flex import choose_tiers
@@ -92,14 +92,14 @@ def _require_account(provider: str, caller: Caller) -> None:
 
 
 async def add_candidates(
-    call: Call, deals: dict[TargetName, Deal], caches: PromptCaches, records: Records, now: float
+    call: Call, assignments: dict[TargetName, Assignment], caches: PromptCaches, records: Records, now: float
 ) -> None:
     request, caller, registry = call.request, call.caller, call.registry
     call.caller_scopes, call.planned_at = registry.caller_scopes(caller), now
     route, primaries = call.route, call.route.primaries
     targets: Sequence[TargetName] = route.targets if caller.fallback else primaries
-    if deals:
-        targets = in_dealt_order(targets, deals)
+    if assignments:
+        targets = in_assigned_order(targets, assignments)
     candidates: list[Candidate] = []
     counting, call.is_free = not request.api.uses_model_limits(request), request.api.is_free(request)
     for target_name in targets:
@@ -109,8 +109,8 @@ async def add_candidates(
         if not target.priced:
             await target.find_price()
         candidate = Candidate(target.key_set, len(candidates) < len(primaries))
-        if deals and not counting:
-            candidate.deal = deals.get(target_name)
+        if assignments and not counting:
+            candidate.assignment = assignments.get(target_name)
         if route.params and not counting:
             candidate.params = _params_for(call, target_name, target)
         if target.provider.caller_keys != "never":
@@ -120,7 +120,7 @@ async def add_candidates(
         if target.label == caller.prefers or is_reserved:
             candidate.affinity = Affinity.RUN
         candidates.append(candidate)
-    if deals and caller.run:
+    if assignments and caller.run:
         _keep_run_in_group(candidates, records, caller.run)
     if request.state_ids:
         _keep_with_state(candidates, call)
@@ -142,11 +142,11 @@ def _params_for(call: Call, name: TargetName, target: Target) -> Params | None:
 
 
 def _keep_run_in_group(candidates: list[Candidate], records: Records, run: str) -> None:
-    """A run's conversations are dealt within the group that it has been using, unless it has reserved."""
-    used = next((each.deal for each in candidates if each.affinity is Affinity.RUN), None)
+    """A run's conversations stay within the group that it has been using, unless it has reserved."""
+    used = next((each.assignment for each in candidates if each.affinity is Affinity.RUN), None)
     if used is None:
         return
-    members = [candidate for candidate in candidates if candidate.deal is used]
+    members = [candidate for candidate in candidates if candidate.assignment is used]
     reserved = [member for member in members if used.equals and has_reserved(records, member, run)]
     if reserved:
         used.equals = frozenset()

@@ -29,7 +29,7 @@ from proxy.gateway.upstream import Upstream
 from proxy.store.base import Store
 
 TURN_WAIT = 30.0  # the longest that a probe waits for a permit
-ANSWER_WAIT = 10.0
+ANSWER_WAIT = 10.0  # beyond the time that the failed attempt took
 TRUSTED_FOR = 30.0  # after a probe passes, account errors start no other for this long
 TRANSIENT = ("throttled", "overloaded")
 MOST_INCONCLUSIVE = 4
@@ -50,7 +50,7 @@ class Prober(Struct):
             return
         scope = failure.permit.key.model_scope.name
         if scope not in self._running:
-            probing = self._probe_keys(call, attempt.candidate.target, failure)
+            probing = self._probe_keys(call, attempt.candidate.target, failure, ANSWER_WAIT + result.took)
             self._running[scope] = asyncio.create_task(probing)
             self._running[scope].add_done_callback(lambda _: self._running.pop(scope))
         call.probes.append(self._running[scope])
@@ -70,16 +70,18 @@ class Prober(Struct):
         # A lone call is running out of attempts, and there is no other traffic to judge the target by.
         return candidate.closed or candidate.tries.attempts >= call.route.retry.attempts - 1 > 1
 
-    async def _probe_keys(self, call: Call, target: Target, failure: Observe) -> None:
-        if not await self._confirms(call, target, failure.permit.key.id, failure):
+    async def _probe_keys(self, call: Call, target: Target, failure: Observe, timeout: float) -> None:
+        if not await self._confirms(call, target, failure.permit.key.id, failure, timeout):
             return
         # An outage is the whole target's only if the other keys fail too.
         for other in failure.other_keys if failure.verdict.kind == "overloaded" else ():
             is_down = has_open_circuit(self._store.view, other, self._store.now())
-            if not is_down and not await self._confirms(call, target, other.id, failure):
+            if not is_down and not await self._confirms(call, target, other.id, failure, timeout):
                 return
 
-    async def _confirms(self, call: Call, target: Target, key_id: str, failure: Observe) -> bool:
+    async def _confirms(
+        self, call: Call, target: Target, key_id: str, failure: Observe, timeout: float
+    ) -> bool:
         """Probes one key until a probe passes or a circuit opens. Returns whether one opened."""
         key_set = target.pinned[key_id] if len(target.pinned) > 1 else target.key_set
         if tier := failure.permit.key.model_scope.id.tier:
@@ -88,8 +90,8 @@ class Prober(Struct):
         for _ in range(LONGEST_NEEDED):
             if has_open_circuit(self._store.view, key_set.keys[0], self._store.now()):
                 return True
-            result = await self.send(call, key_set, call.request, TURN_WAIT, ANSWER_WAIT)
-            # Refusals come quickly, so a probe that is still silent has fared better than the call did.
+            result = await self.send(call, key_set, call.request, TURN_WAIT, timeout)
+            # A probe that is still silent has lasted longer than the call did, so it has fared better.
             verdict = (result.verdict or OK) if result else None
             if verdict and verdict.kind in TRANSIENT and verdict.kind != failure.verdict.kind:
                 inconclusive += 1  # a stray 429 or 503 says nothing about the failure in question

@@ -13,6 +13,7 @@ from proxy.dialects.base import Request
 from proxy.dialects.prefixes import read_prefixes
 from proxy.dialects.registry import TRANSLATED_INTO
 from proxy.gateway.clock import monotonic
+from proxy.gateway.memory import FRESH_FOR
 from proxy.gateway.registry import Target
 
 # What a target caches: the prefixes that a request marks, any long prefix, whole prompts, or the prefixes
@@ -20,7 +21,6 @@ from proxy.gateway.registry import Target
 type Kind = Literal["marked", "prefixes", "prompts", "translated"]
 type Owner = tuple[str, str]  # a target's label, and the id of a key or of its declared account
 
-FRESH_FOR = 30.0  # seconds; after that an entry may have been evicted, so one call at a time relies on it
 MISSES_TO_DOUBT = 2
 ANY_KEY = ""  # owns the prefixes that calls have brought, whether they were cached or not
 
@@ -28,8 +28,10 @@ ANY_KEY = ""  # owns the prefixes that calls have brought, whether they were cac
 class Write(Struct, eq=False):
     """A call under way that will leave some prefixes cached."""
 
+    owner: Owner
     began: float
     ended: asyncio.Future[None]
+    failed: bool = False  # its call was sent, and got no answer
 
 
 class PromptCaches:
@@ -77,9 +79,9 @@ class CacheUse:
         self._written: list[int] = []  # the indexes of those that it leaves cached
         self.is_shared = False  # a recent call had the same prefix
         self._seen: Entry | None = None
-        self._is_guessing = False  # it may count on its unseen turns being cached
+        self._assumes_cached = False  # it counts on its unindexed turns being cached
         # Of the attempt under way:
-        self._unseen = 0
+        self._unindexed = 0
         self._owner: Owner = ("", "")
         self._began = 0.0
         self._hit: tuple[int, Entry] | None = None
@@ -140,32 +142,24 @@ class CacheUse:
             hit = self._trusted(key_id)
             if hit and (not hit[1].users or monotonic() - hit[1].confirmed_at < FRESH_FOR):
                 found[key_id] = self._tokens(hit[0])
-        if (unseen := self._unseen_tokens(key_ids)) and self._may_guess():
-            return dict.fromkeys(key_ids, unseen)
+        if unindexed := self._unindexed_tokens(key_ids):
+            turns = self._habits.unindexed_turns
+            self._assumes_cached = self._assumes_cached or turns.may_assume_cached(monotonic())
+            if self._assumes_cached and not turns.were_missed:
+                return dict.fromkeys(key_ids, unindexed)
         return found
 
-    def _unseen_tokens(self, key_ids: Collection[str]) -> int:
-        """The tokens of the earlier turns, if they went through another replica or came before a restart."""
+    def _unindexed_tokens(self, key_ids: Collection[str]) -> int:
+        """The tokens of the earlier turns, if the index lacks them. See `UnindexedTurns`."""
         if self.kind not in ("marked", "translated") or not self.is_cacheable:
             return 0
-        index, owners = (
-            min(self.prefixes.answered, len(self._readable) - 1),
-            set(map(self._owner_of, key_ids)),
-        )
+        index = min(self.prefixes.answered, len(self._readable) - 1)
+        owners = set(map(self._owner_of, key_ids))
         if index < 0 or len(owners) != 1:  # there is no telling which of several accounts has them
             return 0
         known = self._caches.index.longest(owners.pop(), self._readable, -math.inf)  # even if it has expired
         tokens = self._tokens(index)
         return 0 if tokens < SHORTEST_CACHED or (known and 2 * self._tokens(known[0]) > tokens) else tokens
-
-    def _may_guess(self) -> bool:
-        """One call tests whether such turns are cached. Others follow only once it has shown them to be."""
-        habits, now = self._habits, monotonic()
-        if now - habits.unseen_found_at < FRESH_FOR:
-            self._is_guessing = True
-        elif now >= habits.next_guess_at:
-            self._is_guessing, habits.next_guess_at = True, now + FRESH_FOR
-        return self._is_guessing and habits.next_guess_at < math.inf
 
     def is_mostly_cached(self, key_ids: Collection[str]) -> bool:
         return 2 * max(self.cached(key_ids).values(), default=0) > self._tokens(len(self.prefixes.ends) - 1)
@@ -203,18 +197,22 @@ class CacheUse:
     def begin(self, key_id: str, *, leads: bool) -> None:
         """An attempt leaves. If it `leads`, other calls may wait for what it writes."""
         self._owner, self._began, self._hit = self._owner_of(key_id), monotonic(), self._longest(key_id)
-        self._unseen = self._unseen_tokens([key_id])
+        self._unindexed = self._unindexed_tokens([key_id])
         warm = self._hit[0] if self._hit and self._trusted(key_id) else -1
         if self._hit:
             self._hit[1].users += 1
         leads &= self.is_shared or self.kind != "translated"
         will_write = leads and self._written
         if will_write and self._tokens(max(self._written)) - self._tokens(warm) >= SHORTEST_CACHED:
-            self._write = Write(self._began, asyncio.get_running_loop().create_future())
-            writes = self._caches.writes.setdefault(self._owner, {})
-            for index in self._written:
-                if index > warm:
-                    writes.setdefault(self._readable[index], self._write)
+            self.start_write(self._owner, warm)
+
+    def start_write(self, owner: Owner, warm: int = -1) -> None:
+        """Lets other calls wait for this one to cache its prefixes, beyond the one with the index `warm`."""
+        self._write = Write(owner, monotonic(), asyncio.get_running_loop().create_future())
+        writes = self._caches.writes.setdefault(owner, {})
+        for index in self._written:
+            if index > warm:
+                writes.setdefault(self._readable[index], self._write)
 
     def note_answer(self, usage: Usage | None) -> None:
         """The reply has begun, so its prefixes can be read. `usage` is what it has reported so far."""
@@ -231,16 +229,17 @@ class CacheUse:
             kept = {*self._written, *(index - 1 for index in self._written if index), *(self._hit or ())[:1]}
             entry = Entry(self._began + max(USUAL_LIFE, self.prefixes.life - 10), monotonic())
             self._caches.index.add(self._owner, [self._readable[index] for index in kept], entry)
-        self._end_write()
+        self.end_write()
 
     def end(self, usage: Usage | None) -> None:
         """The attempt has ended. `usage` is what the provider reported, if it did."""
-        self._end_write()
-        if self._unseen and (usage or self._is_guessing):
-            was_found = usage and 2 * usage.cache_read >= self._unseen
-            habits, self._unseen = self._habits, 0
-            habits.unseen_found_at = monotonic() if was_found else -math.inf
-            habits.next_guess_at = -math.inf if was_found else math.inf
+        if self._write:
+            self._write.failed = True
+        self.end_write()
+        if self._unindexed and (usage or self._assumes_cached):
+            were_found = usage is not None and 2 * usage.cache_read >= self._unindexed
+            self._habits.unindexed_turns.note(were_found, monotonic())
+            self._unindexed = 0
         if self._hit:
             self._hit[1].users -= 1
             if usage and (expected := self._tokens(self._hit[0])) >= SHORTEST_CACHED:
@@ -256,12 +255,12 @@ class CacheUse:
         else:
             habits.gone_after = min(habits.gone_after, max(FRESH_FOR, 0.9 * age))
 
-    def _end_write(self) -> None:
+    def end_write(self) -> None:
         if write := self._write:
-            writes, self._write = self._caches.writes.get(self._owner, {}), None
+            writes, self._write = self._caches.writes.get(write.owner, {}), None
             for index in self._written:
                 if writes.get(self._readable[index]) is write:
                     del writes[self._readable[index]]
             if not writes:
-                self._caches.writes.pop(self._owner, None)
+                self._caches.writes.pop(write.owner, None)
             write.ended.set_result(None)

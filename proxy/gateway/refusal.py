@@ -80,6 +80,9 @@ def blocked_scopes(candidates: list[Candidate]) -> tuple[BlockedScope, ...]:
     blocked = []
     for denial in (candidate.denial for candidate in candidates):
         if denial and denial.cause in ("block", "trial", "cap", "never"):
-            scope, is_cap = denial.scope, denial.cause in ("cap", "never")
-            blocked.append(BlockedScope(scope.name, scope.label, denial.reason, denial.resets_at, is_cap))
+            scope, never = denial.scope, denial.cause == "never"
+            is_cap = never or denial.cause == "cap"
+            blocked.append(
+                BlockedScope(scope.name, scope.label, denial.reason, denial.resets_at, is_cap, never)
+            )
     return tuple(blocked)

@@ -13,7 +13,7 @@ from proxy.gateway.clock import monotonic
 from proxy.gateway.context import Rejected
 
 
-def prepare_retry(attempt: Attempt, result: AttemptResult) -> bool:
+def prepare_retry(attempt: Attempt, result: AttemptResult, store_time: float) -> bool:
     """Notes on the candidate whether and when it may be tried again. False if the call must stop."""
     call, candidate, verdict = attempt.call, attempt.candidate, result.verdict
     assert verdict is not None
@@ -43,7 +43,9 @@ def prepare_retry(attempt: Attempt, result: AttemptResult) -> bool:
             call.candidates = [candidate]
         return not isinstance(decision, Stop)
     candidate.demoted = decision.demoted
-    if wait := decision.backoff:
+    # An attempt that hung may have used up the call's time. It has paused long enough, so it goes at once.
+    is_late = result.silent and call.time_to_wait(store_time) <= 0
+    if (wait := decision.backoff) and not is_late:
         candidate.last_backoff, now = wait, monotonic()
         if verdict.kind == "overloaded":
             patience = call.max_wait - call.report.waited

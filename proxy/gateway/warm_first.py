@@ -20,18 +20,18 @@ SIBLING_WAIT = 0.05  # seconds; calls that were started together arrive within t
 
 async def acquire_when_warm(call: Call, dispatcher: Dispatcher, store: Store) -> Grant | None:
     """Gets a permit, but first waits for any other call that is caching the same prompt at that target."""
-    candidate, permit = call.candidates[0], None
+    candidate, permit, awaited = call.candidates[0], None, None
     while True:
         if not candidate.closed and (write := _write_to_await(call, candidate, permit, store.now())):
             if permit:  # the other call left while this one was queued
                 store.post(Settle(permit, None, sent=False))
-            permit = None
+            permit, awaited = None, write
             await _wait_for(write, call, candidate, store.now())
         elif permit:
             if candidate.cache:
                 candidate.cache.begin(permit.key.id, leads=not permit.trials)
             return candidate, permit
-        elif grant := await dispatcher.acquire(call):
+        elif grant := await _acquire(call, candidate, awaited, dispatcher):
             candidate, permit = grant
             try:
                 await _look_for_siblings(call, candidate)
@@ -40,6 +40,22 @@ async def acquire_when_warm(call: Call, dispatcher: Dispatcher, store: Store) ->
                 raise
         else:
             return None
+
+
+async def _acquire(
+    call: Call, candidate: Candidate, awaited: Write | None, dispatcher: Dispatcher
+) -> Grant | None:
+    """If the write that the call waited for has failed, it takes that call's place before it gets a permit.
+
+    Otherwise all who waited would get permits, and all but one would have to give theirs back.
+    """
+    if not (awaited and awaited.failed and (cache := candidate.cache)):
+        return await dispatcher.acquire(call)
+    cache.start_write(awaited.owner)
+    try:
+        return await dispatcher.acquire(call)
+    finally:
+        cache.end_write()
 
 
 def _write_to_await(call: Call, candidate: Candidate, permit: Permit | None, now: float) -> Write | None:

@@ -19,7 +19,7 @@ class AttemptTimeout(Exception):
 class Watchdog:
     __slots__ = (
         *("_cancelling", "_ends", "_first", "_can_give_up", "_idle", "_loop", "_timeout", "_task", "_timer"),
-        *("_retries_at", "_total", "suspended", "heard_at"),
+        *("_began", "_retries_at", "_total", "suspended", "heard_at"),
     )
 
     def __init__(
@@ -33,10 +33,11 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._first = timeouts.first_token if stream else timeouts.reply
         self._idle, self._total = timeouts.idle, timeouts.total
-        self._ends = self._loop.time() + timeouts.total - spent
+        self._began = self._loop.time()
+        self._ends = self._began + timeouts.total - spent
         self._can_give_up = can_give_up
         # Our keep-alive comments stop the SDK's own timeout, so we retry where it would have.
-        self._retries_at = self._loop.time() + max(sdk_timeout, self._first) if stream else math.inf
+        self._retries_at = self._began + max(sdk_timeout, self._first) if stream else math.inf
         self._timeout: AttemptTimeout | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.heard_at: float | None = None  # when the last output came
@@ -46,7 +47,7 @@ class Watchdog:
         task = asyncio.current_task(self._loop)
         assert task is not None
         self._task, self._cancelling = task, task.cancelling()
-        self._check_at(self._loop.time() + self._first)
+        self._check_at(self._began + self._first)
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
@@ -72,7 +73,9 @@ class Watchdog:
             self._expire(f"the answer took longer than `total` ({_span(self._total)})", total=True)
         elif self.heard_at is None:
             if now >= self._retries_at or self._can_give_up():  # with no other target, keep waiting
-                self._expire(f"no output in {_span(self._first)}")
+                waited = now - self._began
+                is_on_time = waited < self._first + RECHECK_AFTER
+                self._expire(f"no output in {_span(self._first if is_on_time else round(waited))}")
             else:
                 self._check_at(now + RECHECK_AFTER)
         elif self.suspended:

@@ -13,8 +13,8 @@ from bench.simulate.world import World
 from proxy.gateway.runtimes import Work
 
 
-def world(provider, *callers, **more):
-    return msgspec.convert({"seed": 1, "providers": [provider], "callers": callers} | more, World)
+def world(provider, *callers, fallbacks=(), **more):
+    return msgspec.convert({"seed": 1, "providers": [provider, *fallbacks], "callers": callers} | more, World)
 
 
 def step_back(at):
@@ -70,6 +70,47 @@ SHRUNK = {
     "an outage that only flex calls meet": world(
         {"vendor": "openai", "troubles": [{"fault": "retired", "start": 5, "end": 200}]},
         {"width": 60, "gap": 1, "work": "flex"},
+    ),
+    "a stray 529 meets the trial of a mended key": world(
+        {"troubles": [{"fault": "529", "share": 0.3}, {"fault": "403", "start": 20, "end": 420}]},
+        {"turns": 20},
+        seed=500313,
+    ),
+    "an outage whose failures are slower than a probe's usual wait": world(
+        {"latency": 8, "troubles": [{"fault": "cut", "start": 17, "end": 217}]},
+        {"start": 36, "width": 20},
+        fallbacks=[{}],
+        seed=500047,
+    ),
+    "calls larger than a learned limit, and errors with no headers": world(
+        {
+            "vendor": "openai",
+            "headers": "openai",
+            "quotas": [{"amount": 8000, "unit": "tokens", "end": 105}],
+            "troubles": [{"fault": "retired", "share": 0.2, "by_prompt": True}],
+        },
+        {"width": 15, "max_tokens": 64000},
+        seed=500273,
+    ),
+    "a stream that hangs past its job's slot": world(
+        {"troubles": [{"fault": "hang", "share": 0.1}]},
+        {"turns": 20, "stream": True, "job": 0},
+        jobs=[{"scheduled": True}],
+        seed=1000238,
+    ),
+    "an outage under a learned daily limit": world(
+        {
+            "headers": "openai",
+            "quotas": [{"amount": 9, "period": 86400, "window": "fixed"}],
+            "troubles": [{"fault": "529", "start": 17, "end": 37}],
+        },
+        {"turns": 2},
+        {"start": 20, "width": 3},
+        {"start": 100, "turns": 5},
+    ),
+    "an outage meets a herd that shares a prompt": world(
+        {"vendor": "openai", "latency": 8, "usd_cap": 5, "troubles": [{"fault": "503", "end": 200}]},
+        {"width": 100, "context": 6000, "max_tokens": 64000, "stream": True},
     ),
     "bad prompts at the flex tier": world(
         {"keys": 2, "troubles": [{"fault": "403", "share": 0.2, "by_prompt": True}]},

@@ -42,7 +42,7 @@ class ChatMessage(Struct, gc=False):
         """Returns any output other than tool calls, or a falsy value if there is none."""
         text = self.content or self.reasoning_content or self.reasoning or self.refusal or self.content == 0
         others = (self.function_call, self.audio, self.images, self.reasoning_details)
-        return text or next((other for other in others if other and not is_blank(other)), None)
+        return text or next((other for other in others if not is_blank(other)), None)
 
     def issued(self) -> list[str]:
         signatures = detail_signatures(self.reasoning_details) if self.reasoning_details else []

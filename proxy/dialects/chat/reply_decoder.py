@@ -50,7 +50,7 @@ class ChatDecoder(ReplyDecoder):
 
     def _read(self, delta: ChatMessage) -> None:
         other = [delta.audio, delta.images, delta.function_call]
-        if any(other) and not is_blank(other):
+        if not is_blank(other):
             raise UntranslatableReply("it holds audio, an image or a `function_call`")
         if (thought := delta.reasoning_content or delta.reasoning) and isinstance(thought, str):
             self._add(Piece("thought", fragments=[thought]))

@@ -103,7 +103,7 @@ def read(fields: Fields) -> Call:
 
 
 def _add_message(call: Call, message: _Message, content: list[str | Media]) -> None:
-    if (message.function_call or message.audio) and not is_blank([message.function_call, message.audio]):
+    if not is_blank([message.function_call, message.audio]):
         raise cannot_translate("a message with `function_call` or `audio`")
     if message.role == "tool":
         call.add("user", [ir.ToolResult(message.tool_call_id or "", content)])
