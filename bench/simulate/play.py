@@ -17,6 +17,7 @@ from bench.simulate.sdk import Outcome, Send
 from bench.simulate.world import DAY, Callers, Job, Trouble, World
 from proxy.cli.runner import Runner
 from proxy.core.events import CallReport
+from proxy.gateway.flex import LONGEST_QUEUE
 from proxy.gateway.upstream import Response
 
 RECOVERY = 30.0  # how long traffic may take to get back to full speed
@@ -106,7 +107,7 @@ async def _proxied(
         afterwards = await _agents(proxy.send, "after", _steady_traffic(world))
         await asyncio.sleep(70)  # for probes to end, notices to go and background work to be charged
         if proxy.still_held():  # under a cap, a hung call outlives its caller until the timeout for a reply
-            await asyncio.sleep(600 * any(spec.usd_cap for spec in world.providers))
+            await asyncio.sleep(LONGEST_QUEUE * any(spec.usd_cap for spec in world.providers))
         held = proxy.still_held()
     finally:
         await proxy.close()
@@ -120,7 +121,11 @@ def _calm_from(world: World) -> float:
     for provider in world.providers:
         ends += [held_until(trouble) for trouble in provider.troubles]
         # A limit that stays needs a period to refill.
-        ends += [quota.end or elapsed() + quota.period for quota in provider.quotas if quota.period < DAY]
+        short = [quota for quota in provider.quotas if quota.period < DAY]
+        ends += [quota.end or elapsed() + quota.period for quota in short]
+        # A wait that the provider has named is kept, even if the limit is lifted meanwhile.
+        names_waits = provider.retry_after or provider.headers != "none"
+        ends += [quota.end + quota.period for quota in short if quota.end and names_waits]
     # On Redis a hold counts again from when the clock was put back. A short step may only lengthen it.
     steps = [action.at if world.replicas else 20 for action in world.actions if action.kind == "clock-step"]
     return max(ends, default=0.0) + sum(steps)

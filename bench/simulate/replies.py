@@ -134,7 +134,7 @@ def message_stream(usage: Json, fault: Fault | None, seconds: float) -> list[Chu
         return b"event: %b\ndata: %b\n\n" % (kind.encode(), _encode({"type": kind, **fields}, fault))
 
     gap = seconds / len(PIECES)
-    opening = _MESSAGE | {"content": [], "usage": usage | {"output_tokens": 1}}
+    opening = _MESSAGE | {"content": [], "usage": usage | {"output_tokens": min(1, usage["output_tokens"])}}
     chunks: list[Chunk] = [(gap, event("message_start", message=opening))]
     if fault != "empty":
         chunks.append(

@@ -84,8 +84,8 @@ class Learning(Struct, omit_defaults=True):
         """Counts an attempt that leaves while `others` are under way."""
         if not waited and now - self.slow_start.at > STEADY_GAP:
             self.measured_from = 0.0
-        if self.pace and self.pace.test and self.pace.test.has_passed(now):
-            self.pass_rate_test(now)
+        if self.pace and self.pace.test and self.pace.test.has_ended(now):
+            self.end_rate_test(now)
         if self.pace:
             self.pace.take(share, waited, now)
             if self.pace.outgrown:
@@ -125,13 +125,13 @@ class Learning(Struct, omit_defaults=True):
         if number > self.cut:
             self.accepted -= 1
 
-    def pass_rate_test(self, now: float) -> None:
-        """Drops the pace: calls passed where a real limit had no room, so the 429s were random."""
+    def end_rate_test(self, now: float) -> None:
+        """Drops the pace if calls passed where a real limit had no room, since the 429s were then random."""
         pace = self.pace
         assert pace is not None and pace.test is not None
         test, pace.test = pace.test, None
-        if test.ended > test.by:
-            return  # too few callers were waiting to fill the test
+        if test.refused or test.ended > test.by:  # too few callers may have been waiting to fill the test
+            return
         self.pace, self.measured_from = None, 0.0
         self.throttles.mark_as_random(now)
 

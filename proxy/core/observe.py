@@ -259,6 +259,17 @@ class Unprobed(Struct):
             failure.conclude(control, model, can_probe=False)
 
 
+class OnlyKeyIsDown(Struct):
+    """Another key has answered a probe, so the outage that was found on this key is announced as its own."""
+
+    failure: Observe
+
+    def apply(self, records: Records, now: float) -> None:
+        scope = self.failure.permit.key.model_scope
+        if (circuit := state_of(records, scope.name).health.circuit) and circuit.kind == "outage":
+            self.failure.control(records, now).announce(scope, circuit)
+
+
 class Finished(Struct):
     """Records that a real call was answered in full, which ends the incidents of its scopes.
 

@@ -21,6 +21,7 @@ RECENT_HALF_LIFE = 2.0  # about the longest that a call takes to arrive, with a 
 SHORTEST_LINGER, LONGEST_LINGER = 6.0, 14.0
 SLOW_PACE = 1.2  # below it, so few calls go between cuts that random 429s look like a limit
 TESTS_TO_TRUST = 2  # rate tests that must show a limit before a doubtful pace is believed
+TESTS_TO_PROVE = 3  # after this many, even a refusal below the measured rate is seldom tested
 LONGEST_CONCURRENCY_RETEST = 12.0
 REFUSALS_KEPT = 12
 # Noise is the share of calls that get a 429 at random.
@@ -93,6 +94,8 @@ class RateTest(Struct):
     by: float  # calls that leave later than this prove nothing, since the limit has refilled
     sent: int = 0
     ended: float = 0.0  # when the last of them left
+    refused: int = 0
+    refusals_to_fail: int = 1  # with fewer than this, but some, the test shows nothing
     failed: bool = False
 
     @property
@@ -102,7 +105,7 @@ class RateTest(Struct):
     def take(self, now: float) -> None:
         self.sent, self.ended = self.sent + 1, now
 
-    def has_passed(self, now: float) -> bool:
+    def has_ended(self, now: float) -> bool:
         return not self.failed and not self.is_sending and now - self.ended > 3 * self.round_trip
 
 
@@ -150,22 +153,33 @@ class AdaptiveRate(Struct, omit_defaults=True):
 
     @property
     def explains_refusal(self) -> bool:
-        """Whether it has climbed past the measured rate, and needs no test to show that this is a limit."""
+        """Whether it needs no test to show that this refusal is a limit's."""
         test_is_due = self.confirmed < TESTS_TO_TRUST or self.untested >= 3 * (self.confirmed - 1)
-        return self.rate > self.base and not (self.doubtful and test_is_due)
+        if self.rate > self.base:  # it has climbed past the measured rate
+            return not (self.doubtful and test_is_due)
+        return self.is_proven and not test_is_due
+
+    @property
+    def is_proven(self) -> bool:
+        return self.confirmed >= TESTS_TO_PROVE
 
     def note_refusal(self, number: int) -> bool:
         """Whether the call was part of a test, which has then shown a real limit."""
-        if not self.test or self.test.failed or not self.test.first <= number <= self.test.last:
+        test = self.test
+        if not test or test.failed or not test.first <= number <= test.last:
             return False
-        self.test.failed = True
-        self.confirmed += number == self.test.first  # else it may as well have been a random refusal
-        return True
+        test.refused += 1
+        test.failed = test.refused >= test.refusals_to_fail
+        # A single refusal after others have passed may as well have been a random one.
+        self.confirmed += test.failed and (test.refused > 1 or number == test.first)
+        return test.failed
 
     def begin_test(self, sent: int, pause: float, round_trip: float, now: float) -> int:
         """Returns how many calls the test takes: more than a real limit would refill meanwhile."""
         calls = 2 + int(max(self.rate, self.base) * (pause + 2 * round_trip))
         self.test = RateTest(sent + 1, sent + calls, round_trip, now + 1.1 * pause + round_trip)
+        if self.doubtful:  # one random refusal must not slow it further
+            self.test.refusals_to_fail = 2
         self.due = now
         return calls
 

@@ -74,12 +74,14 @@ class Settle(Struct):
         permit, usage = self.permit, self.usage
         refunds_output = scope.charging in ("actual", "reserved")
         did_no_work = not (usage or self.deferred)
-        for learned in learning.limits.values():
+        for name, learned in list(learning.limits.items()):
             # Some providers count failed requests against their short limits.
             may_count = learned.meter == "requests" and learned.seconds < HOUR
             is_unreported = permit.number > learned.heard  # no headers have shown what it used
             if not self.sent or (did_no_work and is_unreported and not may_count):
                 learned.bucket.adjust(-taken[learned.meter], now)
+            elif usage and is_unreported and taken[learned.meter] > learned.bucket.size:
+                del learning.limits[name]  # it would have refused this call, so it has been raised
             elif usage and learned.meter != "requests":
                 change = (usage.output - taken["output"]) * (refunds_output and learned.meter != "input")
                 if permit.number > learned.reset_by:  # else the headers have already corrected its input

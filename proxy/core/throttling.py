@@ -94,8 +94,8 @@ def _shows_limit(
     if pace is None:
         return is_news and throttles.are_clustered(now)
     if pace.test and not pace.test.failed:
-        if pace.test.has_passed(now):
-            learning.pass_rate_test(now)
+        if pace.test.has_ended(now):
+            learning.end_rate_test(now)
     elif pace.explains_refusal:
         return True
     else:
@@ -214,7 +214,11 @@ def _backoff(
     first = min(retry.base, 1 / learning.pace.rate) if learning.pace else retry.base
     doublings = min(learning.strikes - 1, 30)
     if window is None:
-        return max(SHORTEST_PAUSE, min(retry.cap, first * 2.0**doublings) * (1 + chance / 10))
+        # Where 429s come at random, a few in a row are likely to be chance, so the pause grows more slowly.
+        throttles = learning.throttles
+        is_noisy = throttles.noise_at(now) if learning.pace else throttles.look_random(now)
+        growth = 1.4 if is_noisy else 2.0
+        return max(SHORTEST_PAUSE, min(retry.cap, first * growth**doublings) * (1 + chance / 10))
     # A window opens a period after its first call, or on the clock. In between, ask now and then.
     bucket = window.bucket
     period = bucket.size / bucket.rate

@@ -40,15 +40,20 @@ def _is_forbidden(outcome: Outcome, run: Run) -> bool:
         return True
     if daily_limit(world) and "/day" in outcome.error:  # `runs_finish` checks these
         return True
+    # A call is refused at once if a limit leaves it no turn, and only replies show that the limit is gone.
+    lifted = [quota.end + 3 * first.latency for quota in first.quotas if quota.end]
+    if "is at the provider's limit" in outcome.error and outcome.end < max(lifted, default=0.0):
+        return True
     if outcome.callers.work == "flex" and outcome.start < first.flex_full_until:
         return True
     # An error in an open stream has no header with its reason, so the proxy's own reports must show one.
     is_in_stream = "'quota_exhausted'" in outcome.error
     was_capped = is_in_stream and any(r.stream and "usd/day" in (r.reason or "") for r in run.reports)
+    at_once = (each for each in run.proxied if _overlaps(each, outcome.start, outcome.end))
     if first.usd_cap and (
         "usd/day" in outcome.error
         or was_capped
-        or (outcome.callers.max_tokens or math.inf) > 1000
+        or any((each.callers.max_tokens or math.inf) > 1000 for each in at_once)  # they go one at a time
         or outcome.callers.work == "search"
     ):
         return True
