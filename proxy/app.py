@@ -25,7 +25,6 @@ from proxy.history.archive import Archive
 from proxy.history.service import History, open_archive
 from proxy.jobs.failures import FailureRecorder
 from proxy.jobs.names import make_room
-from proxy.jobs.recognised import DropRunCounts
 from proxy.jobs.tracker import JobTracker
 from proxy.report import destinations
 from proxy.report.alerts import Alerts
@@ -173,7 +172,6 @@ class Service:
             spent = {name for name, record in store.view.current.items() if record.is_spent(now)}
             store.post(Sweep(list(before & spent)))
             store.post(DropOrphans())
-            store.post(DropRunCounts())
             await self.history.sweep()
 
     async def close(self) -> None:

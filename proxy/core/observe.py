@@ -54,6 +54,7 @@ class Observe(Struct):
     stalled: bool = False  # the provider went silent, or broke off in the middle of an answer
     can_probe: bool = False
     other_keys: tuple[KeyScopes, ...] = ()
+    failed_elsewhere: bool = False  # the call has failed on one of those keys too
     has_other_tier: bool = False  # if this tier fails, the call goes at the standard one
     organisation: Organisation | None = None  # that the reply names
 
@@ -174,6 +175,8 @@ class Observe(Struct):
         return Finding.CONCLUSIVE
 
     def _count_failure(self, control: CircuitControl, model: Health) -> Finding:
+        if self.failed_elsewhere and not self.can_probe and self._has_healthy_key(control):
+            return Finding.NOTED  # a spare key gets only the prompts that fail, and no probe can clear it
         model.breaker.fail(self.permit.serial, self.call, self.verdict.kind, control.now)
         # No probe can get through an open circuit.
         on_trial = any(
@@ -232,6 +235,12 @@ class Observe(Struct):
     def _another_key_works(self, control: CircuitControl, since: float) -> bool:
         breakers = (state_of(control.records, key.model_scope.name).health.breaker for key in self.other_keys)
         return any(breaker.passed_at > max(since, breaker.failed_at) for breaker in breakers)
+
+    def _has_healthy_key(self, control: CircuitControl) -> bool:
+        records, now = control.records, control.now
+        usable = (key for key in self.other_keys if not has_open_circuit(records, key, now))
+        breakers = (state_of(records, key.model_scope.name).health.breaker for key in usable)
+        return any(now - breaker.passed_at < WORKING_FOR for breaker in breakers)
 
     def _announce_rejections(self, control: CircuitControl) -> None:
         """Tells the operator, and opens no circuit: the next call may be of a kind that passes."""

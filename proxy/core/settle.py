@@ -59,6 +59,8 @@ class Settle(Struct):
         if counters.runs and not self.deferred:
             use_reservation(counters, demand.run, expected_use(demand), -1)
             use_reservation(counters, demand.run, final | {"usd": self.usd} if usage else {})
+        if scope.id.kind == "run":  # its idle time counts from the end of a call
+            state.learning.heard_at = now
         if scope.learns:
             if demand.cached:
                 taken = expected(scope, demand, permit.reads_count)

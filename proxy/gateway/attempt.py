@@ -325,6 +325,7 @@ class Attempt(Struct):
             seen.can_probe = has_probe and (not key_set.tier or is_about_key)
             keys = (target.key_set.at_tier(key_set.tier) if key_set.tier else target.key_set).keys
             seen.other_keys = tuple(key for key in keys if key.id != self.permit.key.id)
+            seen.failed_elsewhere = bool(self.candidate.tries.failed_keys - {self.permit.key.id})
         return seen
 
     async def pin(self, names: list[str] | tuple[str, ...]) -> None:

@@ -21,7 +21,7 @@ from proxy.core.runs import (
     slot_id,
 )
 from proxy.core.scopes import ScopeId
-from proxy.core.state import KEEP_IDLE, ScopeState
+from proxy.core.state import ScopeState
 
 MAX_GOING = 64  # runs of one job; a further one ends the run that has been idle longest
 INDEX_LIFE = 1.0  # a run that another replica has begun is found this much later at most
@@ -96,14 +96,28 @@ def _end(records: Records, job: str, run: RunEntry, now: float) -> None:
 
 
 class DropRunCounts(Struct):
-    """Deletes what `per_run` has counted for runs that are no longer in their job's record."""
+    """Deletes what `per_run` has counted for these runs' scopes, if the runs are still over."""
+
+    scopes: list[str]
 
     def apply(self, records: Records, now: float) -> None:
-        for name in records.names(ScopeState):
-            scope, state = ScopeId.parse(name), records.read(name, ScopeState)
-            if scope is None or scope.kind != "run" or state is None:
-                continue
-            counters, entries = state.counters, read_log(records, scope.owner).entries
-            is_listed = any(scope.run in (entry.id, entry.slot and slot_id(entry.slot)) for entry in entries)
-            if not (is_listed or counters.calls(now) or now - counters.changed_at < KEEP_IDLE):
+        for name in self.scopes:
+            if _is_over(records, name, now):
                 records.drop(name)
+
+
+def runs_over(records: Records, now: float) -> list[str]:
+    """Returns the scopes of the runs that have been idle, and are no longer in their job's record."""
+    return [name for name in records.current if name.startswith("run:") and _is_over(records, name, now)]
+
+
+def _is_over(records: Records, name: str, now: float) -> bool:
+    state = records.read(name, ScopeState)
+    if state is None or state.counters.calls(now):
+        return False
+    if now - max(state.counters.changed_at, state.learning.heard_at) < IDLE:
+        return False
+    scope = ScopeId.parse(name)
+    assert scope is not None
+    entries = read_log(records, scope.owner).entries
+    return not any(scope.run in (entry.id, entry.slot and slot_id(entry.slot)) for entry in entries)

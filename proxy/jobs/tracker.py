@@ -19,7 +19,7 @@ from proxy.jobs.failures import reason_of
 from proxy.jobs.forecast import Forecaster
 from proxy.jobs.looping import LoopSampler
 from proxy.jobs.missed import AnnounceHung, CheckSlots, ExpireLease, WatchSchedule, is_hung
-from proxy.jobs.recognised import EndIdleRuns, KeepRunGoing, RunIndex, is_renewed
+from proxy.jobs.recognised import DropRunCounts, EndIdleRuns, KeepRunGoing, RunIndex, is_renewed, runs_over
 from proxy.jobs.slots import Timetable
 from proxy.jobs.status import JobStatus, job_status
 from proxy.store.base import Store
@@ -198,6 +198,8 @@ class JobTracker:
                 store.post(WatchSchedule(job.name, schedule))
             elif schedule and now >= self._connected_since:
                 due = min(due, self._check_slots(job, log.checked_through, job.stagger + timeout, now))
+        if scopes := runs_over(store.view, now):
+            store.post(DropRunCounts(scopes))
         for warning in self.forecaster.warnings(config, store.view, now):
             store.post(warning)
         return due

@@ -108,10 +108,11 @@ SHRUNK = {
         {"start": 20, "width": 3},
         {"start": 100, "turns": 5},
     ),
-    "an outage meets a herd that shares a prompt": world(
-        {"vendor": "openai", "latency": 8, "usd_cap": 5, "troubles": [{"fault": "503", "end": 200}]},
-        {"width": 100, "context": 6000, "max_tokens": 64000, "stream": True},
-    ),
+    "an outage meets a herd that shares a prompt": draw(1000779, redis=False),
+    "a herd meets an outage of one key": draw(1003266, redis=False),
+    "a spare key that sees only bad prompts at the flex tier": draw(1003996, redis=False),
+    "a call larger than a learned limit passes": draw(1000187, redis=False),
+    "an empty stream that reports no output": draw(1002437, redis=False),
     "bad prompts at the flex tier": world(
         {"keys": 2, "troubles": [{"fault": "403", "share": 0.2, "by_prompt": True}]},
         {"width": 12, "work": "flex"},

@@ -184,6 +184,25 @@ async def test_what_is_stored_of_runs_stays_bounded():
 
 
 @on_clock
+async def test_a_busy_job_keeps_the_counts_of_only_its_last_five_minutes():
+    async with world_of(FakeProvider(), job=PER_RUN) as world:
+        for run in range(300):
+            await sleep_until(EPOCH + 3 * run)
+            await send_in(world, "opencode", "brief", run=run)
+        assert 100 <= sum(name.startswith("run:") for name in world.service.store.view.current) <= 110
+
+
+@on_clock
+async def test_a_run_keeps_its_count_after_a_long_call_among_many_other_runs():
+    a = FakeProvider(latency=8 * MINUTE)
+    async with world_of(a, job={"per_run": {"requests": 1}}) as world:
+        await asyncio.gather(*(send_in(world, "opencode", "brief", run=run) for run in range(100)))
+        await asyncio.sleep(MINUTE)
+        await asyncio.gather(*(send_in(world, "opencode", "brief", run=run) for run in range(100)))
+        assert len(a.calls) == 100
+
+
+@on_clock
 async def test_an_idle_run_hides_no_missed_slot():
     async with world_of(FakeProvider(), job={"schedule": "* * * * *"}) as world:
         await send_in(world, "opencode", "brief")
