@@ -315,7 +315,7 @@ class Attempt(Struct):
         if call.caller.headers.get("x-stainless-retry-count", "0") != "0":
             # The caller's SDK has sent this call before, which counts as a full round of failed attempts.
             seen.repeats += call.route.retry.attempts
-        seen.has_other_tier = self.candidate.standard is not None
+        seen.has_other_tier = self.candidate.standard is not None and not self.downstream.answering
         seen.age = monotonic() - call.began
         seen.stalled = silent or bool(self.relay and self.relay.stream and self.relay.stream.outputs)
         if not key_set.uses_callers_key:

@@ -124,14 +124,16 @@ class Prober(Struct):
         if (grant := await self._dispatcher.acquire(call)) is None:
             return None
         attempt = Attempt(call, *grant, DownstreamWriter(NOBODY), store, lambda *_: False)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await attempt.run(self._upstream)
-        if report.usd:  # it is on the provider's bill, so it belongs in the spend; it is no job's call
-            report.id, report.job, report.kind = f"{report.id}-probe", None, "probe"
-            report.took = monotonic() - call.began
-            report.outcome, report.status = "delivered", 200
-            self._sink(report)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await attempt.run(self._upstream)
+        finally:
+            if report.usd:  # it is on the provider's bill, so it belongs in the spend; it is no job's call
+                report.id, report.job, report.kind = f"{report.id}-probe", None, "probe"
+                report.took = monotonic() - call.began
+                report.outcome, report.status = "delivered", 200
+                self._sink(report)
         await store.sync()
         return report.attempts[-1]
 

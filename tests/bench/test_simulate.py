@@ -112,6 +112,8 @@ SHRUNK = {
     "a herd meets an outage of one key": draw(1003266, redis=False),
     "a spare key that sees only bad prompts at the flex tier": draw(1003996, redis=False),
     "a call larger than a learned limit passes": draw(1000187, redis=False),
+    "streams that break at the flex tier": draw(1004159, redis=False),
+    "a probe that outlasts its preflight": draw(1004250, redis=False),
     "an empty stream that reports no output": draw(1002437, redis=False),
     "bad prompts at the flex tier": world(
         {"keys": 2, "troubles": [{"fault": "403", "share": 0.2, "by_prompt": True}]},

@@ -49,10 +49,12 @@ def _is_forbidden(outcome: Outcome, run: Run) -> bool:
     # An error in an open stream has no header with its reason, so the proxy's own reports must show one.
     is_in_stream = "'quota_exhausted'" in outcome.error
     was_capped = is_in_stream and any(r.stream and "usd/day" in (r.reason or "") for r in run.reports)
+    fell_back = all(seen.call != outcome.call for seen in run.providers[0].seen) and outcome.target
     at_once = (each for each in run.proxied if _overlaps(each, outcome.start, outcome.end))
     if first.usd_cap and (
         "usd/day" in outcome.error
         or was_capped
+        or (fell_back and any("usd/day" in notice["text"] for notice in run.notices))
         or any((each.callers.max_tokens or math.inf) > 1000 for each in at_once)  # they go one at a time
         or outcome.callers.work == "search"
     ):

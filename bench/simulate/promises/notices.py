@@ -15,6 +15,7 @@ from bench.simulate.provider import (
     SimulatedProvider,
 )
 from bench.simulate.world import DAY, MODELS, Trouble
+from proxy.gateway.flex import LONGEST_QUEUE
 
 NOTICE_LAG = 3700.0  # a hung call is known to have failed only at its timeout
 FLAPPING = 7200.0  # a target that fails again within this time is still in the same incident
@@ -46,6 +47,8 @@ def no_false_or_repeated_notice(run: Run) -> Iterator[str]:
         told = Counter[tuple[str, int]]()
         names_long_waits = provider.spec.retry_after and DAY in (q.period for q in provider.spec.quotas)
         for notice in opening_notices(run, provider):
+            if provider.spec.flex_queue > LONGEST_QUEUE and "at the flex tier" in notice["text"]:
+                continue  # those calls do time out
             recent = [seen for seen in provider.seen if 0 <= notice["at"] - seen.time <= NOTICE_LAG]
             causes = [seen.trouble for seen in recent if seen.trouble and is_incident(seen.trouble)]
             if causes:
