@@ -37,7 +37,7 @@ APIS: tuple[Api, ...] = ("chat", "responses", "messages")
 ROUTES = ("main", "buffered", "alone", "capped")
 KEYS = (KEY, f"{KEY}-second")
 PRICES = Prices()
-USD_A_SECOND = 0.002  # sizes the cap so that it runs out during the trial
+USD_A_SECOND = 0.0005  # sizes the cap so that it runs out during the trial
 MOST_TURNS = 4
 DOCUMENTS = 5  # few enough that runs share them
 # Faults that hold a key for a minute are kept rare, or there would be little time to test the others.

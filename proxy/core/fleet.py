@@ -9,6 +9,7 @@ from proxy.core.records import CLOCK_STEP, Record, Records, Replica
 from proxy.core.state import ScopeState
 
 FLEET = "fleet"
+LEASE = 10.0  # seconds
 
 
 class Fleet(Record, tag="Fleet"):

@@ -14,12 +14,14 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisError
 
-from proxy.core.formats import FORMAT
+from proxy.core.fleet import FLEET, LEASE, Fleet
+from proxy.core.formats import FORMAT, decode
 from proxy.store.backend import BackendUnavailable, SwapReply, SwapRequest
 from proxy.store.base import StoreError, pin_ttl
 
 COMMAND_TIMEOUT = 0.4  # A swap may be sent twice, and both tries must add under a second to a call.
 CONNECT_TIMEOUT = 2.0
+LEASE_POLL = 0.25
 CLOSE_TIMEOUT = 0.05
 SENTINEL_TIMEOUT = 0.25
 SENTINEL_PORT = 26379
@@ -104,6 +106,7 @@ class RedisBackend:
         key = f"{self._prefix}:format"
         found = await self._ask(self._redis.set(key, FORMAT, nx=True, get=True), CONNECT_TIMEOUT)
         if found is not None and found.isdigit() and 0 < int(found) < FORMAT:
+            await self._await_older_replicas()
             # Raise the stored format, so that replicas of an older version cannot connect.
             await self._ask(self._redis.set(key, FORMAT), CONNECT_TIMEOUT)
         elif found is not None and found != b"%d" % FORMAT:
@@ -111,6 +114,26 @@ class RedisBackend:
                 f"the keys under `{self._prefix}:` are in format {found.decode(errors='replace')}, and this "
                 f"Tidegate reads {FORMAT}. Upgrade it, or set another `prefix`"
             )
+
+    async def _await_older_replicas(self) -> None:
+        """Waits out the leases of replicas that were killed. Raises if one is still running.
+
+        It could not read the new format, so it would go on alone, and together they could pass a cap.
+        """
+        known: dict[str, float] | None = None
+        for _ in range(round(LEASE / LEASE_POLL) + 1):
+            data = await self._ask(self._redis.hget(f"{self._prefix}:records", FLEET))
+            now, _ = await self._ask(self._redis.time())
+            fleet = decode(data) if data else None
+            if not (isinstance(fleet, Fleet) and fleet.alive(now + 1)):
+                return
+            if known is not None and any(end > known.get(name, 0.0) for name, end in fleet.replicas.items()):
+                raise BackendUnavailable(
+                    "replicas of an older Tidegate are using it, and cannot share counts with this one. "
+                    "Stop them all, then start this one"
+                )
+            known = fleet.replicas
+            await asyncio.sleep(LEASE_POLL)
 
     async def swap(self, request: SwapRequest) -> SwapReply:
         keys = ("records", "versions", "graves", f"mark:{request.replica}", "turn")

@@ -14,7 +14,7 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from proxy.core.fleet import FLEET, Fleet, Renew, scopes_to_renew
+from proxy.core.fleet import FLEET, LEASE, Fleet, Renew, scopes_to_renew
 from proxy.core.records import CLOCK_STEP, Operation, Records, Replica, Rewind
 from proxy.store.backend import Backend, BackendUnavailable, SwapReply, SwapRequest
 from proxy.store.base import Store, StoreError, StoreHealth
@@ -24,7 +24,6 @@ from proxy.store.pins import SharedPins
 
 log = logging.getLogger("tidegate")
 
-LEASE = 10.0
 RENEW_INTERVAL = 3.0
 POLL_WAITING = 0.04  # Used while a local queue waits for room that another replica may free.
 POLL_IDLE = 0.25

@@ -150,6 +150,18 @@ async def test_fleets_with_different_prefixes_share_nothing(own_redis, provider,
     assert {key.partition(b":")[0] for key in server.command("KEYS", "*")} == {b"blue", b"green"}
 
 
+async def test_a_running_replica_of_an_older_format_keeps_a_new_one_from_starting(own_redis):
+    server = await own_redis()
+    old = await open_store(RedisState(url=server.url))
+    server.command("SET", "tidegate:format", 1)
+    assert "Stop them all" in await refusal(server.url)
+    assert server.command("GET", "tidegate:format") == b"1"
+    await old.close()
+    new = await open_store(RedisState(url=server.url))
+    await new.close()
+    assert server.command("GET", "tidegate:format") == b"2"
+
+
 async def test_a_newer_format_is_refused_and_left_as_it_was(own_redis):
     server = await own_redis()
     server.command("SET", "tidegate:format", 3)
