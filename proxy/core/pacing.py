@@ -274,7 +274,7 @@ class ThrottleLog(Struct, omit_defaults=True):
 
     def look_random(self, now: float) -> bool:
         """Whether some 429s are known to be random, or several were isolated."""
-        return self.noise_at(now) > 0 or sum(b - a > 3 for a, b in pairwise(self.numbers)) >= 2
+        return self.noise_at(now) > 0 or sum(b - a > 2 for a, b in pairwise(self.numbers)) >= 2
 
     def mark_as_random(self, now: float) -> None:
         share = len(self.numbers) / (self.numbers[-1] - self.numbers[0] + 2)

@@ -27,7 +27,7 @@ SLOWEST_PACE = 1 / 20
 PROBING = 0.1
 LIMITED_FOR = 120.0  # for this long after a cut, a refused retry is blamed on the limit and not on its prompt
 REFUSED_TOGETHER = 3  # more different calls than this, refused in a row, count even if all are retries
-NOISY_WAIT = 5.0  # random refusals name no wait as long as this
+LONG_WAIT = 5.0  # random refusals and token buckets seldom name a wait as long as this
 
 
 class Throttle(Struct):
@@ -89,7 +89,7 @@ def _shows_limit(
     none_accepted = learning.cut > 0 and learning.accepted <= 1 + learning.sent - permit.number
     if none_accepted and is_news and (pace is None or learning.strikes > 1):
         return True
-    if throttle.of_concurrency or (wait or 0.0) >= NOISY_WAIT or (follows_refusal and throttle.call == PROBE):
+    if throttle.of_concurrency or (wait or 0.0) >= LONG_WAIT or (follows_refusal and throttle.call == PROBE):
         return True
     if pace is None:
         return is_news and throttles.are_clustered(now)
@@ -150,6 +150,8 @@ def _cut(
     was_paced = learning.pace is not None
     # A call that slips through a test says nothing of the rate.
     too_soon = learning.pace is not None and (now - learning.measured_from) * learning.pace.base < 0.5
+    # Nor do the first calls after a long wait, if a short one follows: a sliding window is still opening.
+    too_soon |= bool(wait and learning.last_wait > max(LONG_WAIT, 4 * wait))
     if progress and learning.measured_from and not shown and not too_soon and (learning.pace or not window):
         _measure(learning, now)
     elif learning.pace:
@@ -200,7 +202,7 @@ def _measure(learning: Learning, now: float) -> None:
     measured = max(SLOWEST_PACE, learning.accepted / max(now - learning.measured_from, SHORTEST_PAUSE))
     base = learning.pace.next_base_rate(measured) if learning.pace else measured
     # A provider that made us wait long counts by window, and takes a window's calls at once.
-    burst = max(1.0, base * learning.last_wait if learning.last_wait > 5 else 1.0)
+    burst = max(1.0, base * learning.last_wait if learning.last_wait > LONG_WAIT else 1.0)
     if learning.pace:
         learning.pace.move_to(base, burst, now)
     else:

@@ -114,6 +114,7 @@ SHRUNK = {
     "a call larger than a learned limit passes": draw(1000187, redis=False),
     "streams that break at the flex tier": draw(1004159, redis=False),
     "a probe that outlasts its preflight": draw(1004250, redis=False),
+    "a sliding window that opens a little at first": draw(1005541, redis=False),
     "an empty stream that reports no output": draw(1002437, redis=False),
     "bad prompts at the flex tier": world(
         {"keys": 2, "troubles": [{"fault": "403", "share": 0.2, "by_prompt": True}]},
