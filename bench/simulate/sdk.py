@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bench.provider.prompt import Api, Json
 from bench.simulate.provider import elapsed
@@ -32,6 +32,7 @@ class Outcome:
     truncated: bool = False  # part of an answer came, with no error
     error: str = ""
     target: str | None = None
+    ids: tuple[str, ...] = field(default=(), compare=False)  # under which the proxy reported its attempts
 
     @property
     def took(self) -> float:
@@ -85,7 +86,7 @@ def _request(name: str, callers: Callers, earlier: Sequence[str]) -> Json:
     else:
         body = {"input": text, "max_output_tokens": callers.max_tokens}
         body |= {"tools": [{"type": "web_search"}]} if work == "search" else {"background": True}
-    return {"model": callers.model} | {field: value for field, value in body.items() if value is not None}
+    return {"model": callers.model} | {key: value for key, value in body.items() if value is not None}
 
 
 async def _attempt(send: Send, body: Json, outcome: Outcome, retries: int) -> float | None:
@@ -93,6 +94,7 @@ async def _attempt(send: Send, body: Json, outcome: Outcome, retries: int) -> fl
     callers, data, streaming = outcome.callers, b"", False
     try:
         reply = await asyncio.wait_for(send(body, callers, retries), callers.timeout)
+        outcome.ids += (reply.headers.get("x-tidegate-request-id", ""),)
         streaming = callers.stream and reply.status == 200
         with closing(reply):
             while chunk := await asyncio.wait_for(reply.read(), callers.timeout):

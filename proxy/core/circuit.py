@@ -107,7 +107,7 @@ class CircuitControl(Struct):
         if circuit.kind != "outage" and circuit.resets_at is None and not circuit_kind(self.verdict):
             # A stray 503 or 429 says nothing about the key or the quota, so the next trial comes soon.
             gap = self.retry.base * 2.0 ** min(circuit.inconclusive, 30)
-            circuit.until = min(now + gap, self._next_trial(circuit))
+            circuit.until = now + min(gap, self.hold.recheck or self.hold.max, self.hold.max)
             circuit.inconclusive += 1
             return
         circuit.trials, circuit.inconclusive = circuit.trials + 1, 0

@@ -21,7 +21,7 @@ class BlockedScope(Struct):
     reason: str
     resets_at: float | None
     is_cap: bool  # it is a cap, which has no incident to explain it
-    is_too_small: bool = False  # the call is larger than the whole cap
+    call_exceeds_cap: bool = False  # the call is larger than the whole cap
 
 
 class Wait(Struct, frozen=True):

@@ -130,7 +130,7 @@ class Learning(Struct, omit_defaults=True):
         pace = self.pace
         assert pace is not None and pace.test is not None
         test, pace.test = pace.test, None
-        if test.refused or test.ended > test.by:  # too few callers may have been waiting to fill the test
+        if test.refused or not test.was_filled:
             return
         self.pace, self.measured_from = None, 0.0
         self.throttles.mark_as_random(now)

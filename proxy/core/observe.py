@@ -176,7 +176,7 @@ class Observe(Struct):
 
     def _count_failure(self, control: CircuitControl, model: Health) -> Finding:
         if self.failed_elsewhere and not self.can_probe and self._has_healthy_key(control):
-            return Finding.NOTED  # a spare key gets only the prompts that fail, and no probe can clear it
+            return Finding.NOTED  # a spare key gets only calls that failed elsewhere, so these do not count
         model.breaker.fail(self.permit.serial, self.call, self.verdict.kind, control.now)
         # No probe can get through an open circuit.
         on_trial = any(

@@ -95,12 +95,17 @@ class RateTest(Struct):
     sent: int = 0
     ended: float = 0.0  # when the last of them left
     refused: int = 0
-    refusals_to_fail: int = 1  # with fewer than this, but some, the test shows nothing
+    refusals_to_fail: int = 1  # a test with fewer is inconclusive, unless it has none
     failed: bool = False
 
     @property
     def is_sending(self) -> bool:
         return not self.failed and self.sent <= self.last - self.first
+
+    @property
+    def was_filled(self) -> bool:
+        """Whether enough callers were waiting for all of its calls to leave together."""
+        return not self.is_sending and self.ended <= self.by
 
     def take(self, now: float) -> None:
         self.sent, self.ended = self.sent + 1, now
@@ -125,6 +130,7 @@ class AdaptiveRate(Struct, omit_defaults=True):
     doubtful: bool = False  # the refusals that set it may have been random
     confirmed: int = 0  # tests that have shown a real limit
     untested: int = 0  # cuts since the last test
+    lone_refusals: int = 0  # since the last cut, in tests that were not filled
     test: RateTest | None = None
 
     @classmethod
@@ -143,7 +149,7 @@ class AdaptiveRate(Struct, omit_defaults=True):
             self.linger /= 2
         self.untested = 0 if self.test else self.untested + 1
         self.base, self.burst, self.paced, self.due, self.test = base, burst, 0, now, None
-        self.doubtful = burst <= 1 and (self.doubtful or base < SLOW_PACE)
+        self.doubtful, self.lone_refusals = burst <= 1 and (self.doubtful or base < SLOW_PACE), 0
 
     @property
     def rate(self) -> float:
@@ -169,7 +175,9 @@ class AdaptiveRate(Struct, omit_defaults=True):
         if not test or test.failed or not test.first <= number <= test.last:
             return False
         test.refused += 1
-        test.failed = test.refused >= test.refusals_to_fail
+        # Too few callers may ever fill a test. The refusals of such tests add up instead.
+        self.lone_refusals += not test.was_filled
+        test.failed = max(test.refused, self.lone_refusals) >= test.refusals_to_fail
         # A single refusal after others have passed may as well have been a random one.
         self.confirmed += test.failed and (test.refused > 1 or number == test.first)
         return test.failed
@@ -178,7 +186,7 @@ class AdaptiveRate(Struct, omit_defaults=True):
         """Returns how many calls the test takes: more than a real limit would refill meanwhile."""
         calls = 2 + int(max(self.rate, self.base) * (pause + 2 * round_trip))
         self.test = RateTest(sent + 1, sent + calls, round_trip, now + 1.1 * pause + round_trip)
-        if self.doubtful:  # one random refusal must not slow it further
+        if self.doubtful and not pause:  # one random refusal must not slow it further
             self.test.refusals_to_fail = 2
         self.due = now
         return calls

@@ -12,9 +12,8 @@ from proxy.core.retry import Tries
 from proxy.core.scopes import KeyScopes
 from proxy.core.state import state_of
 
-WORTH_A_SHARE = (
-    2.0  # the seconds that a new conversation waits for its assigned member while another has room
-)
+# The seconds that a new conversation waits for its assigned member while another has room.
+WORTH_A_SHARE = 2.0
 
 
 class Affinity(IntEnum):

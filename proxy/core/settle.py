@@ -21,6 +21,7 @@ class Settle(Struct):
     usage: Usage | None  # None if the provider did no work
     usd: float = 0.0
     sent: bool = True
+    is_estimated: bool = False  # the provider did not report the usage
     # Work that goes on at the provider, with its id there. It keeps the reservation.
     deferred: tuple[str, Work] | None = None
 
@@ -82,7 +83,12 @@ class Settle(Struct):
             is_unreported = permit.number > learned.heard  # no headers have shown what it used
             if not self.sent or (did_no_work and is_unreported and not may_count):
                 learned.bucket.adjust(-taken[learned.meter], now)
-            elif usage and is_unreported and taken[learned.meter] > learned.bucket.size:
+            elif (
+                usage
+                and not self.is_estimated
+                and is_unreported
+                and taken[learned.meter] > learned.bucket.size
+            ):
                 del learning.limits[name]  # it would have refused this call, so it has been raised
             elif usage and learned.meter != "requests":
                 change = (usage.output - taken["output"]) * (refunds_output and learned.meter != "input")

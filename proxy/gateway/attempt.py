@@ -355,7 +355,7 @@ class Attempt(Struct):
         if name := self.deferred_id:
             store.post(Settle(permit, None, deferred=(name, self._deferred_work())))
         elif bill := self._bill(result):
-            store.post(Settle(permit, bill.usage, bill.usd))
+            store.post(Settle(permit, bill.usage, bill.usd, is_estimated=bill.estimated))
             bill.add_to(self.call.report)
             result = bill.applied_to(result)
         else:

@@ -9,9 +9,8 @@ from proxy.dialects.base import Request
 
 MOST_KEYS = 1000
 MOST_SERVED = 16
-FRESH_FOR = (
-    30.0  # seconds; after that a cache entry may have been evicted, so one call at a time relies on it
-)
+# After this many seconds a cache entry may have been evicted, so one call at a time relies on it.
+FRESH_FOR = 30.0
 
 
 class UnindexedTurns:

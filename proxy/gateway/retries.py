@@ -44,7 +44,7 @@ def prepare_retry(attempt: Attempt, result: AttemptResult, store_time: float) ->
         return not isinstance(decision, Stop)
     candidate.demoted = decision.demoted
     # An attempt that hung may have used up the call's time. It has paused long enough, so it goes at once.
-    is_late = result.silent and call.time_to_wait(store_time) <= 0
+    is_late = verdict.rule == "timeout" and call.time_to_wait(store_time) <= 0
     if (wait := decision.backoff) and not is_late:
         candidate.last_backoff, now = wait, monotonic()
         if verdict.kind == "overloaded":

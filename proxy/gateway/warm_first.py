@@ -16,6 +16,7 @@ from proxy.gateway.waiter import Grant
 from proxy.store.base import Store
 
 SIBLING_WAIT = 0.05  # seconds; calls that were started together arrive within this time
+TAKE_OVER_WITHIN = 0.25
 
 
 async def acquire_when_warm(call: Call, dispatcher: Dispatcher, store: Store) -> Grant | None:
@@ -45,16 +46,19 @@ async def acquire_when_warm(call: Call, dispatcher: Dispatcher, store: Store) ->
 async def _acquire(
     call: Call, candidate: Candidate, awaited: Write | None, dispatcher: Dispatcher
 ) -> Grant | None:
-    """If the write that the call waited for has failed, it takes that call's place before it gets a permit.
+    """Gets a permit. If the awaited write has failed, this call first becomes the one that others wait for.
 
     Otherwise all who waited would get permits, and all but one would have to give theirs back.
     """
     if not (awaited and awaited.failed and (cache := candidate.cache)):
         return await dispatcher.acquire(call)
     cache.start_write(awaited.owner)
+    # Its own job's limit may hold it up, and that must not hold up the others.
+    giving_up = asyncio.get_running_loop().call_later(TAKE_OVER_WITHIN, cache.end_write)
     try:
         return await dispatcher.acquire(call)
     finally:
+        giving_up.cancel()
         cache.end_write()
 
 

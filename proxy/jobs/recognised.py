@@ -106,6 +106,19 @@ class DropRunCounts(Struct):
                 records.drop(name)
 
 
+class KeepRunCounts(Struct):
+    """Marks the counts of runs whose calls are still waiting as in use, for every replica to see."""
+
+    runs: list[tuple[str, str]]  # each with its job first
+
+    def apply(self, records: Records, now: float) -> None:
+        for job, run in self.runs:
+            name = str(ScopeId("run", job, run=run))
+            state = records.read(name, ScopeState)
+            if state and now - state.learning.heard_at > IDLE / 4:
+                records.edit(name, ScopeState).learning.heard_at = now
+
+
 def runs_over(records: Records, now: float) -> list[str]:
     """Returns the scopes of the runs that have been idle, and are no longer in their job's record."""
     return [name for name in records.current if name.startswith("run:") and _is_over(records, name, now)]

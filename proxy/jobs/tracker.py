@@ -19,7 +19,15 @@ from proxy.jobs.failures import reason_of
 from proxy.jobs.forecast import Forecaster
 from proxy.jobs.looping import LoopSampler
 from proxy.jobs.missed import AnnounceHung, CheckSlots, ExpireLease, WatchSchedule, is_hung
-from proxy.jobs.recognised import DropRunCounts, EndIdleRuns, KeepRunGoing, RunIndex, is_renewed, runs_over
+from proxy.jobs.recognised import (
+    DropRunCounts,
+    EndIdleRuns,
+    KeepRunCounts,
+    KeepRunGoing,
+    RunIndex,
+    is_renewed,
+    runs_over,
+)
 from proxy.jobs.slots import Timetable
 from proxy.jobs.status import JobStatus, job_status
 from proxy.store.base import Store
@@ -198,6 +206,8 @@ class JobTracker:
                 store.post(WatchSchedule(job.name, schedule))
             elif schedule and now >= self._connected_since:
                 due = min(due, self._check_slots(job, log.checked_through, job.stagger + timeout, now))
+        if self._calling:
+            store.post(KeepRunCounts(list(self._calling)))
         if scopes := runs_over(store.view, now):
             store.post(DropRunCounts(scopes))
         for warning in self.forecaster.warnings(config, store.view, now):

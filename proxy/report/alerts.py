@@ -56,7 +56,7 @@ class Alerts:
                 text = f"A run of job {job} was stopped: {entry.reason}."
                 notice = Notice("gave_up", text, jobs=(job,))
                 store.post(Announce(f"capped {job}", store.now() + 20 * HOUR, notice))
-            elif entry.is_too_small:
+            elif entry.call_exceeds_cap:
                 # Smaller calls still pass, so this must neither say "held" nor mute a spent cap's notice.
                 text = f"A call is too large for a limit: {entry.reason}."
                 notice = Notice("gave_up", text, jobs=(job,) if job else ())

@@ -125,7 +125,9 @@ class RedisBackend:
             data = await self._ask(self._redis.hget(f"{self._prefix}:records", FLEET))
             now, _ = await self._ask(self._redis.time())
             fleet = decode(data) if data else None
-            if not (isinstance(fleet, Fleet) and fleet.alive(now + 1)):
+            # Another new replica may have ended its wait first, and the lease is then its own.
+            is_upgraded = await self._ask(self._redis.get(f"{self._prefix}:format")) == b"%d" % FORMAT
+            if is_upgraded or not (isinstance(fleet, Fleet) and fleet.alive(now + 1)):
                 return
             if known is not None and any(end > known.get(name, 0.0) for name, end in fleet.replicas.items()):
                 raise BackendUnavailable(

@@ -92,3 +92,39 @@ def test_an_outage_is_met_with_one_trial_at_a_time(callers, seconds):
     assert delivered == 1
     assert wasted <= 20
     assert late <= max(15, seconds / 4)
+
+
+@pytest.mark.parametrize("callers", [1, 2])
+def test_a_few_callers_in_a_loop_learn_a_slow_limit_from_bare_429s(callers):
+    async def story():
+        a = FakeProvider(limits=[Limit("requests", 20)], latency=0.3, **BARE)
+        async with World(ROUTES, a=a) as world:
+            ends = now() + 600
+
+            async def loop():
+                while now() < ends:
+                    await world.call("main")
+
+            await asyncio.gather(*(loop() for _ in range(callers)))
+        return a.statuses
+
+    statuses = on_fake_clock(story())
+    assert statuses.count(200) > 210 and statuses.count(429) < 100
+
+
+def test_a_learned_limit_outlasts_a_larger_call_whose_caller_leaves():
+    async def story():
+        a = FakeProvider(limits=[Limit("tokens", 5000)])
+        async with World(ROUTES, a=a) as world:
+            await world.call("main")
+            await asyncio.sleep(60)
+            a.transit = 5
+            large = asyncio.create_task(world.call("main", words=9000))
+            await asyncio.sleep(1)
+            large.cancel()
+            await asyncio.sleep(300)
+            a.transit = 0.02
+            await asyncio.gather(*(world.call("main", words=3000) for _ in range(3)))
+        return a.statuses
+
+    assert on_fake_clock(story()) == [200] * 4

@@ -9,6 +9,7 @@ import pytest
 
 from bench.provider import Error, Limit
 from bench.rig import sample_text
+from bench.rig.clockwork import FakeProvider, World, now, on_fake_clock
 from bench.rig.spec import Endpoint
 from bench.scenarios.conversations import MARK, Conversation
 from bench.scenarios.fake_clock import run_on_fake_clock
@@ -216,7 +217,7 @@ async def test_a_conversation_goes_on_at_once_at_a_replica_that_has_not_seen_it(
 
 
 @with_rig
-async def test_unseen_conversations_that_are_not_cached_draw_few_refusals(rig):
+async def test_unindexed_conversations_that_are_not_cached_draw_few_refusals(rig):
     sim = await rig.start(CLAUDE, limits=[Limit("input", 30_000)])
     await asyncio.gather(*(rig.ask(question(0, document=f"Other {n} {DOCUMENT}")) for n in range(3)))
     talks = [Conversation(f"{n} {DOCUMENT}", "Read it.", ["page"]) for n in range(8)]
@@ -230,3 +231,26 @@ async def test_a_gemini_caller_reaches_a_provider_that_caches_whole_prompts(rig)
     body = {"contents": [{"parts": [{"text": DOCUMENT}]}]}
     reply = await rig.http.post(f"{rig.gateway.root}/v1beta/models/main:generateContent", json=body)
     assert reply.status_code == 200
+
+
+def test_a_call_that_its_own_job_holds_up_does_not_hold_up_others_after_a_failed_write():
+    async def story():
+        a, errors = FakeProvider(latency=1), [Error(400, "bad parameter")]
+        settings = {
+            "providers": {"a": {"preset": "deepseek"}},
+            "routes": {"main": ["a/deepseek-chat"]},
+            "jobs": {"slow": {"limits": {"rpm": 1}}, "other": {}},
+        }
+        async with World(settings, a=a) as world:
+
+            async def ends(job, after):
+                await asyncio.sleep(after)
+                await world.call("main", words=5000, job=job)
+                return now() - began
+
+            await world.call("main", job="slow")
+            a.fault, began = lambda: errors.pop() if errors else None, now()
+            return await asyncio.gather(ends("other", 0), ends("slow", 0.002), ends("other", 0.004))
+
+    failed, slow, other = on_fake_clock(story())
+    assert failed < other < 2 and slow > 55

@@ -203,6 +203,20 @@ async def test_a_run_keeps_its_count_after_a_long_call_among_many_other_runs():
 
 
 @on_clock
+async def test_runs_keep_their_counts_while_their_calls_wait_out_a_hold():
+    a = FakeProvider()
+    async with world_of(a, job={"per_run": {"requests": 2}}) as world:
+
+        async def two_calls(run):
+            return [(await send_in(world, "opencode", "brief", run=run)).status for _ in range(2)]
+
+        await asyncio.gather(*(send_in(world, "opencode", "brief", run=run) for run in range(100)))
+        a.fault = wall(now() + 6 * MINUTE)
+        await asyncio.gather(*map(two_calls, range(100)))
+        assert a.statuses.count(200) == 200
+
+
+@on_clock
 async def test_an_idle_run_hides_no_missed_slot():
     async with world_of(FakeProvider(), job={"schedule": "* * * * *"}) as world:
         await send_in(world, "opencode", "brief")

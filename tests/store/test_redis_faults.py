@@ -13,6 +13,8 @@ from bench.provider import Raw, Wall
 from bench.rig.process import free_port
 from proxy.app import open_store
 from proxy.config.model import RedisState
+from proxy.core.fleet import FLEET, Fleet
+from proxy.core.formats import encode
 from proxy.core.state import ScopeState
 from proxy.store.backend import BackendUnavailable
 from proxy.store.base import StoreError
@@ -159,6 +161,20 @@ async def test_a_running_replica_of_an_older_format_keeps_a_new_one_from_startin
     await old.close()
     new = await open_store(RedisState(url=server.url))
     await new.close()
+    assert server.command("GET", "tidegate:format") == b"2"
+
+
+async def test_new_replicas_that_wait_for_a_dead_old_one_all_start(own_redis):
+    server = await own_redis()
+    server.command("SET", "tidegate:format", 1)
+    server.command("HSET", "tidegate:records", FLEET, encode(Fleet({"dead": time.time() + 1.5})))
+
+    async def start(after):
+        await asyncio.sleep(after)
+        return await open_store(RedisState(url=server.url))
+
+    stores = await asyncio.gather(*map(start, (0, 0.08, 0.16)))
+    await asyncio.gather(*(store.close() for store in stores))
     assert server.command("GET", "tidegate:format") == b"2"
 
 

@@ -24,11 +24,25 @@ from bench.simulate.replies import ODD
 from bench.simulate.sdk import Outcome
 from bench.simulate.world import Callers, Rejection, World
 
+LONGEST_WAIT = 240.0
 SLOW_START = 3.5  # the longest wait of a herd of 300 for a target that has not yet answered
 
 
 def _overlaps(outcome: Outcome, start: float, end: float) -> bool:
     return outcome.start <= end and start <= outcome.end
+
+
+def _met_money_cap(outcome: Outcome, run: Run) -> bool:
+    """Whether the cap refused the call, made it wait behind long answers, or sent it to the fallback."""
+    callers = outcome.callers
+    if "usd/day" in outcome.error or (callers.max_tokens or math.inf) > 1000 or callers.work == "search":
+        return True
+    return any(
+        "usd/day" in words
+        for report in run.reports
+        if report.id in outcome.ids
+        for words in (report.reason or "", *(wait.on for wait in report.waits))
+    )
 
 
 def _is_forbidden(outcome: Outcome, run: Run) -> bool:
@@ -40,24 +54,14 @@ def _is_forbidden(outcome: Outcome, run: Run) -> bool:
         return True
     if daily_limit(world) and "/day" in outcome.error:  # `runs_finish` checks these
         return True
-    # A call is refused at once if a limit leaves it no turn, and only replies show that the limit is gone.
-    lifted = [quota.end + 3 * first.latency for quota in first.quotas if quota.end]
-    if "is at the provider's limit" in outcome.error and outcome.end < max(lifted, default=0.0):
+    # A call is refused at once if a limit leaves it no turn, even if the limit is then lifted.
+    lifts = [quota.end for quota in first.quotas if quota.end]
+    is_lifted = any(end - LONGEST_WAIT < outcome.end < end + 3 * first.latency for end in lifts)
+    if is_lifted and "is at the provider's limit" in outcome.error:
         return True
     if outcome.callers.work == "flex" and outcome.start < first.flex_full_until:
         return True
-    # An error in an open stream has no header with its reason, so the proxy's own reports must show one.
-    is_in_stream = "'quota_exhausted'" in outcome.error
-    was_capped = is_in_stream and any(r.stream and "usd/day" in (r.reason or "") for r in run.reports)
-    fell_back = all(seen.call != outcome.call for seen in run.providers[0].seen) and outcome.target
-    at_once = (each for each in run.proxied if _overlaps(each, outcome.start, outcome.end))
-    if first.usd_cap and (
-        "usd/day" in outcome.error
-        or was_capped
-        or (fell_back and any("usd/day" in notice["text"] for notice in run.notices))
-        or any((each.callers.max_tokens or math.inf) > 1000 for each in at_once)  # they go one at a time
-        or outcome.callers.work == "search"
-    ):
+    if first.usd_cap and _met_money_cap(outcome, run):
         return True
     if job_of(world, outcome.callers).per_run or job_holds(world, outcome.callers):
         return True  # `guard_rails_hold` checks these

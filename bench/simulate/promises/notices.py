@@ -52,8 +52,9 @@ def no_false_or_repeated_notice(run: Run) -> Iterator[str]:
             recent = [seen for seen in provider.seen if 0 <= notice["at"] - seen.time <= NOTICE_LAG]
             causes = [seen.trouble for seen in recent if seen.trouble and is_incident(seen.trouble)]
             if causes:
-                if _had_run_of_bad_luck([seen for seen in recent if seen.time >= (causes[-1].end or 0)]):
-                    continue
+                since = [seen for seen in recent if seen.time >= (causes[-1].end or 0) and not seen.limited]
+                if _had_run_of_bad_luck(since):
+                    continue  # random failures after the incident made this one a new notice
                 subject = notice["text"].partition(":")[0].partition(" until ")[0]
                 # It is news when an outage that was seen at one tier turns out to cover the model.
                 subject += " at the flex tier" if "at the flex tier" in notice["text"] else ""
