@@ -5,6 +5,7 @@ import math
 import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
+from email.utils import formatdate
 from random import Random
 
 from bench.provider import (
@@ -127,6 +128,7 @@ class SimulatedProvider:
             seen.limited, seen.trouble = True, None
             error = faults.flex_full(math.ceil(self.spec.flex_full_until - elapsed()))
         reply = error_reply(error, api) if error else await self._answer(seen, prompt, attempt)
+        reply.headers = {**reply.headers, "date": formatdate(now(), usegmt=True)}
         if self.spec.account:
             name = "anthropic-organization-id" if api == "messages" else "openai-organization"
             reply.headers = {**reply.headers, name: f"org-{self.name}"}

@@ -23,7 +23,8 @@ log = logging.getLogger("tidegate")
 
 MAX_OPEN_FILES = 1 << 20
 # Calls create few reference cycles, so frequent collections would mostly scan objects that are still in use.
-GC_THRESHOLDS = (10_000, 10, 100)
+# A failed call does leave some, and they can reach the oldest generation, so that one must not wait too long.
+GC_THRESHOLDS = (10_000, 10, 5)
 # While a thread translates a large body, the event loop waits this long for the GIL after each system call.
 GIL_SWITCH_INTERVAL = 0.001
 

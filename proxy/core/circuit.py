@@ -104,8 +104,9 @@ class CircuitControl(Struct):
             return
         if self.blames_key and (scope.id.is_accounts or scope.id.kind == "pool"):
             return  # another key or model must make the trial
-        if circuit.kind != "outage" and circuit.resets_at is None and not circuit_kind(self.verdict):
-            # A stray 503 or 429 says nothing about the key or the quota, so the next trial comes soon.
+        is_other_fault = circuit_kind(self.verdict) != circuit.kind
+        if circuit.kind != "outage" and circuit.resets_at is None and is_other_fault:
+            # A stray error, such as a 503, says nothing about the hold's cause, so the next trial comes soon.
             gap = self.retry.base * 2.0 ** min(circuit.inconclusive, 30)
             circuit.until = now + min(gap, self.hold.recheck or self.hold.max, self.hold.max)
             circuit.inconclusive += 1

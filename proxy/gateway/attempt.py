@@ -44,6 +44,7 @@ from proxy.gateway.upstream import Response, TransportError, Upstream, read_up_t
 from proxy.gateway.watchdog import AttemptTimeout, Watchdog
 from proxy.providers.organisations import read_organisation
 from proxy.providers.readings import are_ample, read_limits
+from proxy.providers.times import provider_time
 from proxy.providers.verdicts import verdict_of
 from proxy.store.base import Store
 
@@ -237,13 +238,14 @@ class Attempt(Struct):
         if (sharing := self.permit.key.sharing) and sharing.finds_organisation:
             self._organisation = read_organisation(response.headers)
         if response.status != 200 or now >= key_set.ample_until.get(key_id, 0.0):
-            self._readings = read_limits(response.headers, self._store.now(), key_set.target.provider.preset)
+            sent_at = provider_time(response.headers, self._store.now())
+            self._readings = read_limits(response.headers, sent_at, key_set.target.provider.preset)
             key_set.ample_until[key_id] = now + SKIP_HEADERS_FOR if are_ample(self._readings) else 0.0
 
     def classify_error(self, response: Response, body: bytes, exchange: Exchange) -> Verdict:
         """Returns the verdict on an error. If the error may be this call's own, keeps it for the caller."""
         call, provider, status = self.call, self.candidate.target.provider, response.status
-        body, now = blank(body, self._secrets()), self._store.now()
+        body, now = blank(body, self._secrets()), provider_time(response.headers, self._store.now())
         start = body[:MAX_ERROR_BYTES]
         verdict = verdict_of(status, response.headers, start, now, provider.preset, provider.rules)
         verdict = classify(call, self.candidate, exchange.path, status, verdict)

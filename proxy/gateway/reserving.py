@@ -68,7 +68,7 @@ async def reserve_for_call(store: Store, call: Call) -> bool:
         candidates = [candidate for candidate in call.candidates if not candidate.closed]
         for candidate in candidates:
             denial = await reserve(store, call, candidate, call.caller.job.needs)
-            if denial is None or denial.cause not in ("reserved", "cap", "headroom"):
+            if denial is None or denial.cause not in ("reserved", "cap", "headroom", "never"):
                 call.candidates.sort(key=lambda other: not (other is candidate and denial is None))
                 return True
             candidate.denial = denial

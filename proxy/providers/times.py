@@ -1,6 +1,7 @@
 """Parses the numbers, durations and reset times in headers and JSON fields. Invalid input gives None."""
 
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 lazy from email.utils import parsedate_to_datetime
@@ -8,6 +9,7 @@ lazy from email.utils import parsedate_to_datetime
 from proxy.core.limits import DAY, HOUR
 
 MAX_WAIT = 366 * DAY  # A longer wait is taken to be the provider's mistake.
+CLOCK_TOLERANCE = 5.0  # A Date header is rounded, and takes a while to arrive.
 
 _UNITS = {
     name: seconds
@@ -53,6 +55,15 @@ def parse_date(text: str) -> float | None:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except ValueError, OverflowError:
         return None
+
+
+def provider_time(headers: Mapping[str, str], now: float) -> float:
+    """Returns the time by the provider's clock, against which its resets must be read if ours is wrong."""
+    sent = _parse_date_header(headers.get("date", "")[:80])
+    return sent if sent and abs(sent - now) > CLOCK_TOLERANCE else now
+
+
+_parse_date_header = lru_cache(maxsize=16)(parse_date)
 
 
 def clamp_wait(wait: float) -> float | None:

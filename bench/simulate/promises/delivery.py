@@ -102,7 +102,8 @@ def _documented_wait(world: World, callers: Callers) -> float:
     """Returns how long the manual lets a call wait for a cache entry or for the flex tier."""
     first, wait = world.providers[0], 0.0
     if first.vendor and (callers.context or callers.grows):  # this covers the 50 ms of a translated call too
-        wait += min(WARM_WAIT, 3 * first.latency + 1)
+        may_hang = any(trouble.fault in ("hang", "slow-reset") for trouble in first.troubles)
+        wait += WARM_WAIT if may_hang else min(WARM_WAIT, 3 * first.latency + 1)
     if job_of(world, callers).flex and first.vendor == "openai":
         wait += min(first.flex_queue, callers.timeout / 2) + first.latency
     if callers.work == "flex":  # its tier may be full, and a call can wait for that as for any limit

@@ -104,6 +104,7 @@ class MessagesParser(EventParser[MessagesEvent]):
     def _count(self, usage: object) -> None:
         """Merges in new usage. Later counts are totals, and may omit or zero what has not changed."""
         if isinstance(usage, dict):
-            self._reported = usage | (self._reported or {}) | {name: n for name, n in usage.items() if n}
+            known = self._reported = self._reported or {}
+            known |= {name: n for name, n in usage.items() if n or name not in known}
             if self.finished:
                 self.usage = self.usage_so_far
