@@ -89,7 +89,7 @@ class Learning(Struct, omit_defaults=True):
         if self.pace:
             self.pace.take(share, waited, now)
             if self.pace.outgrown:
-                self.pace = None
+                self.pace, self.measured_from = None, 0.0
         if self.concurrency:
             self.concurrency.take(others, now)
             if self.concurrency.outgrown:
