@@ -188,7 +188,7 @@ class Counters(Struct, omit_defaults=True):
     ledgers: dict[str, Ledger] = {}  # likewise
     in_flight: dict[str, InFlight] = {}  # by replica
     claims: dict[str, QueueClaim] = {}  # by queue
-    runs: dict[str, RunReservation] = {}  # by the run's id
+    runs: dict[str, RunReservation] = {}  # by `run_key`
 
     def calls(self, now: float) -> int:
         calls = 0

@@ -33,7 +33,7 @@ class Demand(Struct, omit_defaults=True):
     free: bool = False  # its model needs no credit
     cached: int = 0  # the part of the input that the prompt cache should have, on the key in question
     may_be_cached: bool = False  # the provider may have it cached, although this process does not know it
-    run: str = ""  # the id of its run, whose reservation it uses first
+    run: str = ""  # the `run_key` of its run, whose reservation it uses first
     usd: float = 0.0  # for a whole run: what it is declared to cost
     burndown: float = 1.0  # what one output token counts as against a provider's `tokens` limits
     # The worst case, which caps reserve for.

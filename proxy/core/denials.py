@@ -37,6 +37,7 @@ Cause = Literal[
     "trial",  # an open circuit whose trial is under way
     "block",  # an open circuit
     "never",  # the call is larger than a whole limit
+    "needs",  # so are the needs of the run that it would begin
 ]
 QUEUEING: tuple[Cause, ...] = ("surge", "pace", "rate", "busy")  # these pass as the queue moves
 # A trial that has not been answered holds the next one back for this long, doubling for each such trial.

@@ -16,9 +16,18 @@ from proxy.core.usage import Usage
 lazy from proxy.core.runs import LIVE, read_log  # it imports this module by way of the call's report
 
 
-def lease_ends(records: Records, run: str, job: str) -> float | None:
+def run_key(run: str, job: str) -> str:
+    """Names a run's reservation. Callers may give the runs of two jobs the same id."""
+    return f"{run} {job}"
+
+
+def run_id(key: str) -> str:
+    return key.partition(" ")[0]
+
+
+def lease_ends(records: Records, key: str, job: str) -> float | None:
     """Returns None if the run has ended."""
-    entry = read_log(records, job).find(run)
+    entry = read_log(records, job).find(run_id(key))
     return entry.expires if entry and entry.outcome in LIVE else None
 
 

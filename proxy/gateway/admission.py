@@ -60,7 +60,7 @@ class Dispatcher:
     async def _wait(self, call: Call) -> Grant | None:
         waiter = Waiter(call, self._store.now())
         self._waiters[waiter] = None
-        if run := call.caller.run:
+        if run := call.caller.run_key:
             waiter.run_age = run_age(call, self._store.view, self._waiting_in_run[run])
             self._waiting_in_run[run] += 1
         try:

@@ -202,7 +202,7 @@ class Call(Struct, eq=False):
             return Demand(rank=self.caller.rank)
         estimator = target.memory.estimator
         demand = Demand(estimator.input(request.input_tokens), rank=self.caller.rank, free=target.free)
-        demand.run, demand.burndown = self.caller.run or "", target.burndown
+        demand.run, demand.burndown = self.caller.run_key, target.burndown
         if request.generates:
             cap = candidate.output_cap(request.output_cap) or 0
             most, choices = target.settings.max_output, request.choices

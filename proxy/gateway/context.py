@@ -8,6 +8,7 @@ from msgspec import Struct
 from multidict import CIMultiDict
 
 from proxy.config.model import Client, Job
+from proxy.core.reservations import run_key
 from proxy.dialects.errors import error_body
 from proxy.dialects.registry import DEFAULT_DIALECT
 
@@ -31,6 +32,11 @@ class Caller(Struct, kw_only=True):
     slot_ends: float = math.inf  # when the job's next slot starts
     fallback: bool = True
     prefers: str | None = None  # the target that its run has been using
+
+    @property
+    def run_key(self) -> str:
+        """Empty if the call belongs to no run."""
+        return run_key(self.run, self.job_name or "") if self.run else ""
 
 
 class Reply(Struct):

@@ -116,12 +116,12 @@ async def add_candidates(
         if target.provider.caller_keys != "never":
             _use_callers_key(candidate, call, now)
         _skip_if_unfit(candidate, target, call)
-        is_reserved = caller.run and not caller.prefers and has_reserved(records, candidate, caller.run)
+        is_reserved = caller.run and not caller.prefers and has_reserved(records, candidate, caller.run_key)
         if target.label == caller.prefers or is_reserved:
             candidate.affinity = Affinity.RUN
         candidates.append(candidate)
     if assignments and caller.run:
-        _keep_run_in_group(candidates, records, caller.run)
+        _keep_run_in_group(candidates, records, caller.run_key)
     if request.state_ids:
         _keep_with_state(candidates, call)
     elif request.reasoning_ids:

@@ -105,7 +105,7 @@ class Preflight:
         if denial is None:
             return None
         runs = in_force(view, state_of(view, denial.scope.name).counters, self._store.now())
-        if all(run == call.caller.run for run, _ in runs):
+        if all(run == call.caller.run_key for run, _ in runs):
             return None
         label = denial.scope.label
         reason = f"runs like it take more than {label} has left, so it waits for other runs to end"

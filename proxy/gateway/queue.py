@@ -106,8 +106,8 @@ class AdmissionQueue:
         if denial.cause == "reserved":
             # The runs that have reserved it may be of the same job, and must not be parked with it.
             caller, scope = waiter.call.caller, denial.scope.name
-            own = state_of(self._store.view, scope).counters.runs.get(caller.run or "")
-            run = caller.run if own and not own.is_guess else None
+            own = state_of(self._store.view, scope).counters.runs.get(caller.run_key)
+            run = caller.run_key if own and not own.is_guess else None
             self.waiters.move(waiter, (caller.rank, ("reserved", scope, run)))
         self.waiters.park(waiter)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from proxy.config.model import Needs
 from proxy.core.caps import LEAST_OUTPUT
 from proxy.core.demand import Demand
@@ -24,7 +26,7 @@ def needs_query(call: Call, candidate: Candidate, needs: Needs, now: float) -> A
         rank=call.caller.rank,
         batch=True,
         free=candidate.target.free,
-        run=call.caller.run or "",
+        run=call.caller.run_key,
         usd=needs.usd,
     )
     policy = call.registry.config.hold
@@ -55,7 +57,9 @@ def begins_run(call: Call, records: Records) -> bool:
         return False
     entry = read_log(records, job.name).find(run)
     is_new = entry is not None and entry.recognised and not entry.delivered_at
-    return is_new and not any(has_reserved(records, candidate, run) for candidate in call.candidates)
+    return is_new and not any(
+        has_reserved(records, candidate, call.caller.run_key) for candidate in call.candidates
+    )
 
 
 async def reserve_for_call(store: Store, call: Call) -> bool:
@@ -71,7 +75,8 @@ async def reserve_for_call(store: Store, call: Call) -> bool:
             if denial is None or denial.cause not in ("reserved", "cap", "headroom", "never"):
                 call.candidates.sort(key=lambda other: not (other is candidate and denial is None))
                 return True
-            candidate.denial = denial
+            # It is the run that is too large. A 413 would make the agent shorten its prompt.
+            candidate.denial = replace(denial, cause="needs") if denial.cause == "never" else denial
         waits = [each.denial.wait for each in candidates if each.denial and each.denial.cause == "reserved"]
         if not waits or min(waits) > call.time_to_wait(store.now()):
             return not candidates

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from proxy.core.limit_use import LimitUse, limit_uses
 from proxy.core.limits import HOUR
 from proxy.core.records import Records
-from proxy.core.reservations import in_force
+from proxy.core.reservations import in_force, run_id
 from proxy.core.scopes import LimitScope
 from proxy.core.state import ScopeState
 from proxy.status.snapshot import LimitStatus, RunReservation, ScopeRef, time_if
@@ -18,7 +18,7 @@ SHORTEST_SAMPLE = 0.05  # of a period, since its first few calls show no pace
 def limit_statuses(
     records: Records, scope: LimitScope, state: ScopeState, ref: ScopeRef, now: float
 ) -> Iterator[LimitStatus]:
-    runs = [(run, kept) for run, kept in in_force(records, state.counters, now) if not kept.is_guess]
+    runs = [(run_id(key), kept) for key, kept in in_force(records, state.counters, now) if not kept.is_guess]
     for use in limit_uses(scope, state, now):
         meter = use.name.partition("/")[0]
         is_long = meter == "usd" or (use.period or 0) >= HOUR

@@ -217,6 +217,30 @@ async def test_runs_keep_their_counts_while_their_calls_wait_out_a_hold():
 
 
 @on_clock
+async def test_the_runs_of_two_jobs_share_no_reservation_for_having_one_id():
+    jobs = {
+        name: {"route": "main", "needs": {"requests": 6}, "max_wait": "1s"} for name in ("brief", "other")
+    }
+    async with world_of(FakeProvider(), jobs=jobs, providers={"a": {"limits": {"rpd": 10}}}) as world:
+        replies = [
+            await send_in(world, "opencode", job, run=1) for job in ("brief", "other", "other", "brief")
+        ]
+        assert [reply.status for reply in replies] == [200, 429, 429, 200]
+
+
+@on_clock
+async def test_a_run_that_needs_more_than_a_whole_limit_is_refused_before_it_spends_any():
+    a = FakeProvider()
+    async with world_of(
+        a, job={"needs": {"requests": 11}}, providers={"a": {"limits": {"rpd": 10}}}
+    ) as world:
+        reply = await send_in(world, "opencode", "brief")
+        await asyncio.sleep(MINUTE)
+        assert (reply.headers["x-tidegate-state"], a.calls, world.events) == ("evicted", [], ["gave_up"])
+        assert "it may need 11 requests" in world.notices[0]["text"]
+
+
+@on_clock
 async def test_an_idle_run_hides_no_missed_slot():
     async with world_of(FakeProvider(), job={"schedule": "* * * * *"}) as world:
         await send_in(world, "opencode", "brief")
