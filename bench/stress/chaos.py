@@ -86,7 +86,8 @@ async def chaos(trial: StressContext) -> list[Finding]:
     lines = [msgspec.json.decode(line) for line in trial.workspace.file(".log").read_bytes().splitlines()]
     logged = Counter(line["id"] for line in lines if line["event"] == "call")
     fifth = max(1, len(run.memory) // 5)
-    growth = median(run.memory[-fifth:]) - median(run.memory[fifth : 2 * fifth])
+    # A run's count is kept for five minutes, so memory only levels off in the second half.
+    growth = median(run.memory[-fifth:]) - median(run.memory[-2 * fifth : -fifth])
     outcomes = run.outcomes
     return [
         Finding("whole answers", outcomes["whole"], at_least=1),
@@ -104,7 +105,7 @@ async def chaos(trial: StressContext) -> list[Finding]:
         Finding("slots and places held afterwards", held, at_most=0),
         Finding("calls delivered afterwards", sum(each.whole for each in after), at_least=len(after)),
         Finding("memory at the end", run.memory[-1] / MIB, "MiB"),
-        Finding("growth from the second fifth to the last", growth / MIB, "MiB", 5),
+        Finding("growth from the fourth fifth to the last", growth / MIB, "MiB", 2),
     ]
 
 

@@ -32,17 +32,11 @@ def _overlaps(outcome: Outcome, start: float, end: float) -> bool:
     return outcome.start <= end and start <= outcome.end
 
 
-def _met_money_cap(outcome: Outcome, run: Run) -> bool:
-    """Whether the cap refused the call, made it wait behind long answers, or sent it to the fallback."""
-    callers = outcome.callers
-    if "usd/day" in outcome.error or (callers.max_tokens or math.inf) > 1000 or callers.work == "search":
-        return True
-    return any(
-        "usd/day" in words
-        for report in run.reports
-        if report.id in outcome.ids
-        for words in (report.reason or "", *(wait.on for wait in report.waits))
-    )
+def _reasons(outcome: Outcome, run: Run) -> str:
+    """Returns why the call waited, fell back or was refused. An error in an open stream does not say."""
+    reports = [report for report in run.reports if report.id in outcome.ids]
+    waits = [wait.on for report in reports for wait in report.waits]
+    return " ".join([outcome.error, *(report.reason or "" for report in reports), *waits])
 
 
 def _is_forbidden(outcome: Outcome, run: Run) -> bool:
@@ -52,7 +46,7 @@ def _is_forbidden(outcome: Outcome, run: Run) -> bool:
         return True
     if outcome.callers.leave_after:  # slow start alone may take longer than such a caller waits
         return True
-    if daily_limit(world) and "/day" in outcome.error:  # `runs_finish` checks these
+    if daily_limit(world) and "/day" in _reasons(outcome, run):  # `runs_finish` checks these
         return True
     # A call is refused at once if a limit leaves it no turn, even if the limit is then lifted.
     lifts = [quota.end for quota in first.quotas if quota.end]
@@ -61,7 +55,8 @@ def _is_forbidden(outcome: Outcome, run: Run) -> bool:
         return True
     if outcome.callers.work == "flex" and outcome.start < first.flex_full_until:
         return True
-    if first.usd_cap and _met_money_cap(outcome, run):
+    is_costly = (outcome.callers.max_tokens or math.inf) > 1000 or outcome.callers.work == "search"
+    if first.usd_cap and (is_costly or "usd/day" in _reasons(outcome, run)):
         return True
     if job_of(world, outcome.callers).per_run or job_holds(world, outcome.callers):
         return True  # `guard_rails_hold` checks these
@@ -103,7 +98,7 @@ def _documented_wait(world: World, callers: Callers) -> float:
     first, wait = world.providers[0], 0.0
     if first.vendor and (callers.context or callers.grows):  # this covers the 50 ms of a translated call too
         may_hang = any(trouble.fault in ("hang", "slow-reset") for trouble in first.troubles)
-        wait += WARM_WAIT if may_hang else min(WARM_WAIT, 3 * first.latency + 1)
+        wait += WARM_WAIT if may_hang or first.flex_queue else min(WARM_WAIT, 3 * first.latency + 1)
     if job_of(world, callers).flex and first.vendor == "openai":
         wait += min(first.flex_queue, callers.timeout / 2) + first.latency
     if callers.work == "flex":  # its tier may be full, and a call can wait for that as for any limit
