@@ -42,6 +42,7 @@ class Health(Struct, omit_defaults=True):
     circuit: OpenCircuit | None = None
     closed_at: float = 0.0  # when its last circuit closed
     unproven: bool = False  # its circuit has closed, and no real call has passed since
+    rejecting_since: float = 0.0  # a call that began before this proves nothing
     paused_until: float = 0.0
     pause_reason: str = ""
     # The provider lacked only input tokens, which a cached call hardly needs.
@@ -75,7 +76,7 @@ class Health(Struct, omit_defaults=True):
             circuit.until -= step
             circuit.resets_at = circuit.resets_at and circuit.resets_at - step
         self.paused_until -= step
-        self.closed_at = min(self.closed_at, now)
+        self.closed_at, self.rejecting_since = min(self.closed_at, now), min(self.rejecting_since, now)
         breaker = self.breaker
         breaker.passed_at, breaker.failed_at = min(breaker.passed_at, now), min(breaker.failed_at, now)
 

@@ -248,6 +248,8 @@ class Observe(Struct):
         state = control.records.edit(scope.name, ScopeState)
         fresh = not state.health.is_in_incident(now)
         state.health.unproven, state.learning.heard_at = True, now
+        if fresh:
+            state.health.rejecting_since = now
         # Only a probe's error is quoted, since a real call's may repeat its prompt.
         reason = "it rejects every call" + (f" ({self.verdict.reason})" if self.call == PROBE else "")
         control.announce(scope, OpenCircuit("outage", reason, now, now), fresh=fresh)
@@ -294,7 +296,10 @@ class Finished(Struct):
         records.edit(key.model_scope.name, ScopeState).health.breaker.succeed(permit.serial, permit.at)
         for scope in permit.scopes:
             state = records.read(scope.name, ScopeState)
-            is_recovering = state and state.health.unproven and not state.health.circuit
+            health = state.health if state else None
+            is_recovering = (
+                health and health.unproven and not health.circuit and permit.at >= health.rejecting_since
+            )
             if is_recovering and (self.proves_key or scope.id.kind != "key"):
                 records.edit(scope.name, ScopeState).health.unproven = False
                 close_incident(records, scope.name, self.hold.settle, now)

@@ -35,8 +35,9 @@ def _overlaps(outcome: Outcome, start: float, end: float) -> bool:
 def _reasons(outcome: Outcome, run: Run) -> str:
     """Returns why the call waited, fell back or was refused. An error in an open stream does not say."""
     reports = [report for report in run.reports if report.id in outcome.ids]
-    waits = [wait.on for report in reports for wait in report.waits]
-    return " ".join([outcome.error, *(report.reason or "" for report in reports), *waits])
+    causes = [wait.on for report in reports for wait in report.waits]
+    causes += [scope.reason for report in reports for scope in report.blocked]
+    return " ".join([outcome.error, *(report.reason or "" for report in reports), *causes])
 
 
 def _is_forbidden(outcome: Outcome, run: Run) -> bool:
@@ -100,7 +101,7 @@ def _documented_wait(world: World, callers: Callers) -> float:
         may_hang = any(trouble.fault in ("hang", "slow-reset") for trouble in first.troubles)
         wait += WARM_WAIT if may_hang or first.flex_queue else min(WARM_WAIT, 3 * first.latency + 1)
     if job_of(world, callers).flex and first.vendor == "openai":
-        wait += min(first.flex_queue, callers.timeout / 2) + first.latency
+        wait += min(first.flex_queue + first.latency / 2, callers.timeout / 2) + first.latency
     if callers.work == "flex":  # its tier may be full, and a call can wait for that as for any limit
         wait += first.flex_full_until
     return wait
