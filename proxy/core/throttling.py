@@ -62,6 +62,8 @@ def learn_from_throttle(
     if stands_out and not wait and not throttle.of_concurrency:
         learning.uncount(permit.number)
         return None
+    if learning.pace and now - throttles.cut_at > LIMITED_FOR:
+        learning.pace.confirmed = min(learning.pace.confirmed, 1)  # the limit may have gone since those tests
     fails_test = learning.pace is not None and learning.pace.note_refusal(permit.number)
     if permit.number <= learning.cut:  # it belongs to an episode that has had its cut
         return wait or 0.0

@@ -126,9 +126,8 @@ async def _blame_caller(call: Call, downstream: DownstreamWriter, now: float) ->
     candidate = next((each for each in call.candidates if each.error and own_fault(each)), call.candidates[0])
     report, fault = call.report, own_fault(candidate)
     assert fault is not None
+    report.blocked = blocked_scopes(call.candidates)  # a limit that is too low for it is news to the operator
     if candidate.error is None:
-        # A limit that is too low for the call is news to the operator.
-        report.blocked = blocked_scopes(call.candidates)
         raise Rejected(fault.status, fault.code, route_availability(call.candidates, now).reason)
     report.outcome, report.status = "rejected", candidate.error.status
     if downstream.started:
