@@ -14,7 +14,7 @@ from proxy.core.verdict import PlanReading, Reading
 
 SHORTEST_PAUSE = 0.05
 ESTIMATE_MARGIN = 0.01  # of a token limit, left unused
-ANSWERS_TO_FORGET = 3
+ANSWERS_TO_FORGET, ANSWERS_TO_FORGET_LONG = 3, 20
 TELLING_READ = 0.02  # of a limit: a smaller cache read is lost among the errors of our estimates
 LARGE_CALL = 4.0  # times the mean size of a call
 
@@ -40,9 +40,11 @@ def learn_from_headers(
 
 
 def note_missing_headers(learning: Learning) -> None:
-    """An answer has come with no rate-limit headers. If that goes on, the short limits have been lifted."""
+    """An answer has come with no rate-limit headers. If that goes on, the limits have been lifted."""
     learning.without_headers += 1
-    if learning.without_headers >= ANSWERS_TO_FORGET:
+    if learning.without_headers >= ANSWERS_TO_FORGET_LONG:
+        learning.limits = {}
+    elif learning.without_headers >= ANSWERS_TO_FORGET:
         learning.limits = {name: each for name, each in learning.limits.items() if each.seconds >= HOUR}
 
 

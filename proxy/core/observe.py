@@ -244,7 +244,8 @@ class Observe(Struct):
 
     def _announce_rejections(self, control: CircuitControl) -> None:
         """Tells the operator, and opens no circuit: the next call may be of a kind that passes."""
-        scope, now = self.permit.key.target_scope, control.now
+        key, now = self.permit.key, control.now
+        scope = key.model_scope if self._has_healthy_key(control) else key.target_scope
         state = control.records.edit(scope.name, ScopeState)
         fresh = not state.health.is_in_incident(now)
         state.health.unproven, state.learning.heard_at = True, now

@@ -17,7 +17,7 @@ from proxy.core.demand import expected
 from proxy.core.learning import Learning
 from proxy.core.limit_headers import SHORTEST_PAUSE
 from proxy.core.limits import HOUR
-from proxy.core.pacing import AdaptiveConcurrency, AdaptiveRate
+from proxy.core.pacing import SLOW_PACE, AdaptiveConcurrency, AdaptiveRate
 from proxy.core.records import Records
 from proxy.core.settings import RetryPolicy
 from proxy.core.state import ScopeState
@@ -62,7 +62,7 @@ def learn_from_throttle(
     if stands_out and not wait and not throttle.of_concurrency:
         learning.uncount(permit.number)
         return None
-    if learning.pace and now - throttles.cut_at > LIMITED_FOR:
+    if learning.pace and learning.pace.base < SLOW_PACE and now - throttles.cut_at > LIMITED_FOR:
         learning.pace.confirmed = min(learning.pace.confirmed, 1)  # the limit may have gone since those tests
     fails_test = learning.pace is not None and learning.pace.note_refusal(permit.number)
     if permit.number <= learning.cut:  # it belongs to an episode that has had its cut

@@ -119,6 +119,8 @@ SHRUNK = {
     "a runtime's run needs more than a whole limit": draw(1006393, redis=False),
     "resets given as dates, when the clock has gone back": draw(1007155, redis=False),
     "a slow answer ends after its model is retired": draw(1013946, redis=False),
+    "a window that was taken for an hour's is lifted": draw(1016738, redis=False),
+    "a model is retired on one key": draw(1016041, redis=False),
     "an empty stream that reports no output": draw(1002437, redis=False),
     "bad prompts at the flex tier": world(
         {"keys": 2, "troubles": [{"fault": "403", "share": 0.2, "by_prompt": True}]},
