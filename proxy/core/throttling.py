@@ -23,7 +23,7 @@ from proxy.core.settings import RetryPolicy
 from proxy.core.state import ScopeState
 
 SLOWEST_PACE = 1 / 20
-# The share of a window's quota that may go on finding out when it opens.
+# The share of a window's quota that may go on finding out when it opens. A small one still gets four tries.
 PROBING = 0.1
 LIMITED_FOR = 120.0  # for this long after a cut, a refused retry is blamed on the limit and not on its prompt
 REFUSED_TOGETHER = 3  # more different calls than this, refused in a row, count even if all are retries
@@ -228,7 +228,7 @@ def _backoff(
     period = bucket.size / bucket.rate
     openings = (bucket.window_at + period - now, period - math.fmod(now, period))
     # Gaps widen in step with the time waited, so that being late costs the same share whenever it opens.
-    probes = max(1.0, PROBING * min(learning.sent, bucket.size) - 4)
+    probes = max(4.0, PROBING * min(learning.sent, bucket.size) - 4)
     waited = (now - bucket.window_at) % period
     spacing = max(first, waited * (4 ** (1 / probes) - 1), period / 4 - waited)
     spacing = min(spacing, first * 4.0**doublings)
