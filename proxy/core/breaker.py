@@ -70,6 +70,10 @@ class Breaker(Struct, omit_defaults=True):
         self.strays += 1
         self.calls += 1
 
+    def works_since(self, since: float) -> bool:
+        """Whether a call that began after this time has passed, and none has failed since it began."""
+        return self.passed_at > max(since, self.failed_at)
+
     def streak(self, kind: Kind) -> Streak:
         """A call that is still under way counts as one that has not failed."""
         failures = [failure for failure in self.failures if failure.kind == kind]

@@ -37,7 +37,7 @@ Cause = Literal[
     "trial",  # an open circuit whose trial is under way
     "block",  # an open circuit
     "never",  # the call is larger than a whole limit
-    "needs",  # so are the needs of the run that it would begin
+    "needs",  # the call would begin a run whose `needs` are larger than a whole limit
 ]
 QUEUEING: tuple[Cause, ...] = ("surge", "pace", "rate", "busy")  # these pass as the queue moves
 # A trial that has not been answered holds the next one back for this long, doubling for each such trial.

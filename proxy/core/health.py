@@ -22,7 +22,7 @@ class OpenCircuit(Struct, omit_defaults=True):
     until: float  # when the next trial may go
     resets_at: float | None = None  # the provider's own reset, plus `hold.slack`
     trials: int = 0  # that have failed
-    inconclusive: int = 0  # trials since then that met some other fault, such as a 503
+    inconclusive: int = 0  # the latest trials in a row that met an unrelated fault, such as a 503
     tried_at: float = 0.0  # when the last trial left
     for_credit: bool = False  # the account has no credit, so calls to free models still go
 
@@ -42,7 +42,7 @@ class Health(Struct, omit_defaults=True):
     circuit: OpenCircuit | None = None
     closed_at: float = 0.0  # when its last circuit closed
     unproven: bool = False  # its circuit has closed, and no real call has passed since
-    rejecting_since: float = 0.0  # a call that began before this proves nothing
+    rejecting_since: float = 0.0  # when it was found to reject every call; earlier calls show no recovery
     paused_until: float = 0.0
     pause_reason: str = ""
     # The provider lacked only input tokens, which a cached call hardly needs.

@@ -234,7 +234,7 @@ class Observe(Struct):
 
     def _another_key_works(self, control: CircuitControl, since: float) -> bool:
         breakers = (state_of(control.records, key.model_scope.name).health.breaker for key in self.other_keys)
-        return any(breaker.passed_at > max(since, breaker.failed_at) for breaker in breakers)
+        return any(breaker.works_since(since) for breaker in breakers)
 
     def _has_healthy_key(self, control: CircuitControl) -> bool:
         records, now = control.records, control.now
@@ -271,8 +271,8 @@ class Unprobed(Struct):
             failure.conclude(control, model, can_probe=False)
 
 
-class OnlyKeyIsDown(Struct):
-    """Another key has answered a probe, so the outage that was found on this key is announced as its own."""
+class AnnounceKeyOutage(Struct):
+    """Another key has answered a probe, so this key's outage is announced as affecting it alone."""
 
     failure: Observe
 
@@ -296,11 +296,8 @@ class Finished(Struct):
         permit, key = self.permit, self.permit.key
         records.edit(key.model_scope.name, ScopeState).health.breaker.succeed(permit.serial, permit.at)
         for scope in permit.scopes:
-            state = records.read(scope.name, ScopeState)
-            health = state.health if state else None
-            is_recovering = (
-                health and health.unproven and not health.circuit and permit.at >= health.rejecting_since
-            )
+            health = state_of(records, scope.name).health
+            is_recovering = health.unproven and not health.circuit and permit.at >= health.rejecting_since
             if is_recovering and (self.proves_key or scope.id.kind != "key"):
                 records.edit(scope.name, ScopeState).health.unproven = False
                 close_incident(records, scope.name, self.hold.settle, now)

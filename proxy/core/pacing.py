@@ -159,15 +159,11 @@ class AdaptiveRate(Struct, omit_defaults=True):
 
     @property
     def explains_refusal(self) -> bool:
-        """Whether it needs no test to show that this refusal is a limit's."""
+        """Whether a refusal can be put down to a real limit without a test."""
         test_is_due = self.confirmed < TESTS_TO_TRUST or self.untested >= 3 * (self.confirmed - 1)
         if self.rate > self.base:  # it has climbed past the measured rate
             return not (self.doubtful and test_is_due)
-        return self.is_proven and not test_is_due
-
-    @property
-    def is_proven(self) -> bool:
-        return self.confirmed >= TESTS_TO_PROVE
+        return self.confirmed >= TESTS_TO_PROVE and not test_is_due
 
     def note_refusal(self, number: int) -> bool:
         """Whether the call was part of a test, which has then shown a real limit."""
@@ -175,7 +171,7 @@ class AdaptiveRate(Struct, omit_defaults=True):
         if not test or test.failed or not test.first <= number <= test.last:
             return False
         test.refused += 1
-        # Too few callers may ever fill a test. The refusals of such tests add up instead.
+        # With few callers, no test is ever filled, so refusals are added up across tests.
         self.lone_refusals += not test.was_filled
         test.failed = max(test.refused, self.lone_refusals) >= test.refusals_to_fail
         # A single refusal after others have passed may as well have been a random one.

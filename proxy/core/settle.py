@@ -81,15 +81,11 @@ class Settle(Struct):
             # Some providers count failed requests against their short limits.
             may_count = learned.meter == "requests" and learned.seconds < HOUR
             is_unreported = permit.number > learned.heard  # no headers have shown what it used
+            is_oversized = taken[learned.meter] > learned.bucket.size
             if not self.sent or (did_no_work and is_unreported and not may_count):
                 learned.bucket.adjust(-taken[learned.meter], now)
-            elif (
-                usage
-                and not self.is_estimated
-                and is_unreported
-                and taken[learned.meter] > learned.bucket.size
-            ):
-                del learning.limits[name]  # it would have refused this call, so it has been raised
+            elif is_oversized and is_unreported and usage and not self.is_estimated:
+                del learning.limits[name]  # a call larger than the limit has passed, so the limit is wrong
             elif usage and learned.meter != "requests":
                 change = (usage.output - taken["output"]) * (refunds_output and learned.meter != "input")
                 if permit.number > learned.reset_by:  # else the headers have already corrected its input

@@ -156,7 +156,7 @@ def _cut(
     too_soon |= bool(wait and learning.last_wait > max(LONG_WAIT, 4 * wait))
     if progress and learning.measured_from and not shown and not too_soon and (learning.pace or not window):
         _measure(learning, now)
-    elif learning.pace:  # refused calls must not count towards its climb
+    elif learning.pace:  # restart the pace's climb, or the refused calls would speed it up
         learning.pace.test, learning.pace.paced = None, 0
     if progress or not learning.measured_from:
         learning.measured_from, learning.last_wait = now, 0.0

@@ -10,7 +10,7 @@ from proxy.core.breaker import LONGEST_NEEDED
 from proxy.core.circuit import circuit_kind
 from proxy.core.events import CallReport
 from proxy.core.limits import PRIORITY_RANK
-from proxy.core.observe import Observe, OnlyKeyIsDown, Unprobed, has_open_circuit
+from proxy.core.observe import AnnounceKeyOutage, Observe, Unprobed, has_open_circuit
 from proxy.core.retry import AttemptResult
 from proxy.core.state import state_of
 from proxy.core.verdict import OK, Finding
@@ -78,8 +78,8 @@ class Prober(Struct):
             is_down = has_open_circuit(self._store.view, other, self._store.now())
             if not is_down and not await self._confirms(call, target, other.id, failure, timeout):
                 breaker = state_of(self._store.view, other.model_scope.name).health.breaker
-                if breaker.passed_at > max(failure.permit.at, breaker.failed_at):
-                    await self._store.apply(OnlyKeyIsDown(failure))
+                if breaker.works_since(failure.permit.at):
+                    await self._store.apply(AnnounceKeyOutage(failure))
                 return
 
     async def _confirms(

@@ -16,7 +16,7 @@ from proxy.gateway.waiter import Grant
 from proxy.store.base import Store
 
 SIBLING_WAIT = 0.05  # seconds; calls that were started together arrive within this time
-TAKE_OVER_WITHIN = 0.25
+TAKE_OVER_WITHIN = 0.25  # seconds that others wait for a failed writer's successor to get its permit
 
 
 async def acquire_when_warm(call: Call, dispatcher: Dispatcher, store: Store) -> Grant | None:

@@ -119,7 +119,7 @@ class KeepRunCounts(Struct):
                 records.edit(name, ScopeState).learning.heard_at = now
 
 
-def runs_over(records: Records, now: float) -> list[str]:
+def ended_run_scopes(records: Records, now: float) -> list[str]:
     """Returns the scopes of the runs that have been idle, and are no longer in their job's record."""
     return [name for name in records.current if name.startswith("run:") and _is_over(records, name, now)]
 

@@ -25,8 +25,8 @@ from proxy.jobs.recognised import (
     KeepRunCounts,
     KeepRunGoing,
     RunIndex,
+    ended_run_scopes,
     is_renewed,
-    runs_over,
 )
 from proxy.jobs.slots import Timetable
 from proxy.jobs.status import JobStatus, job_status
@@ -208,7 +208,7 @@ class JobTracker:
                 due = min(due, self._check_slots(job, log.checked_through, job.stagger + timeout, now))
         if self._calling:
             store.post(KeepRunCounts(list(self._calling)))
-        if scopes := runs_over(store.view, now):
+        if scopes := ended_run_scopes(store.view, now):
             store.post(DropRunCounts(scopes))
         for warning in self.forecaster.warnings(config, store.view, now):
             store.post(warning)

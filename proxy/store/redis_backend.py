@@ -21,7 +21,7 @@ from proxy.store.base import StoreError, pin_ttl
 
 COMMAND_TIMEOUT = 0.4  # A swap may be sent twice, and both tries must add under a second to a call.
 CONNECT_TIMEOUT = 2.0
-LEASE_POLL = 0.25
+LEASE_POLL = 0.25  # How often to look at an older version's leases while waiting for them to end.
 CLOSE_TIMEOUT = 0.05
 SENTINEL_TIMEOUT = 0.25
 SENTINEL_PORT = 26379
@@ -123,7 +123,7 @@ class RedisBackend:
         known: dict[str, float] | None = None
         for _ in range(round(LEASE / LEASE_POLL) + 1):
             data = await self._ask(self._redis.hget(f"{self._prefix}:records", FLEET))
-            now, _ = await self._ask(self._redis.time())
+            now, _ = await self._ask(self._redis.time())  # whole seconds, so it is rounded up below
             fleet = decode(data) if data else None
             # Another new replica may have ended its wait first, and the lease is then its own.
             is_upgraded = await self._ask(self._redis.get(f"{self._prefix}:format")) == b"%d" % FORMAT
